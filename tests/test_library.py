@@ -11,6 +11,7 @@ import pytest
 from fusecache import codegen, pipeline
 from fusecache.records import RecordStore
 from fusecache.runtime.arch import Arch
+from fusecache.spec import parse_specs
 from fusecache.toolchain import Compiler
 from fusecache.toolchain.cubin import resources
 from fusecache.tune.forcing import CONTIGUOUS, PLACEMENTS, dispatched, forced, guard_names
@@ -19,7 +20,7 @@ from fusecache.tune.workloads import from_file
 from fusecache.variants import plan_kernel
 from fusecache.variants.sizes import draw_sizes, largest_tensor
 
-from .support import DEVICE
+from .support import DEVICE, spec_text
 
 HOPPER = Arch(9, 0)
 SPECS = {spec.name: spec for spec in pipeline.load_specs("specs")}
@@ -77,6 +78,19 @@ def test_a_product_far_from_its_tuned_sizes_gets_a_tile_that_fills_the_gpu(rows,
     case = plan_of("linear").cases[0]
     (choice,) = dispatched(case, guard_names(case.case, {"...": rows, "k": 4096, "n": 4096}))[1]
     assert tile in choice.code.label and choice.tuned == tuned
+
+
+@pytest.mark.parametrize(("rows", "tile"), [(16, "height=64 width=64"), (512, "width=128"), (4096, "width=256")])
+def test_so_does_a_specialised_product(rows, tile):
+    class TallWinner(RecordStore):
+        def get(self, key):
+            return next(point.record for point in plan_of("linear").points if point.sizes["..."] == 4096)
+
+    extra = 'specialize = { k = [4096], n = [4096] }\ntune = { "..." = [4096] }'
+    (spec,) = parse_specs(spec_text(["x: bf16[..., k]", "w: bf16[n, k]"], ["y: bf16[..., n]"], "y = x @ w.T", extra))
+    case = plan_kernel(spec, TallWinner(Path("specs/tuning"), HOPPER)).cases[0]
+    variant, (choice,) = dispatched(case, guard_names(case.case, {"...": rows, "k": 4096, "n": 4096}))
+    assert variant.sizes and tile in choice.code.label and choice.tuned == (rows == 4096)
 
 
 @pytest.mark.parametrize("arch", ["75", "80", "89", "100", "120"])

@@ -191,10 +191,12 @@ def _choose(variant: Variant, step: Step, points: list[TuningPoint], is_backed: 
     """`is_backed` says that a later variant splits rows over the grid, and so can take those too long for a cluster."""
     scheduling, is_dynamic, is_rare = step.scheduling, not variant.sizes, variant.strategy.is_rare
     winners = [(point.record.winner, _nearest(point, points)) for point in points if point.record]
-    if len(winners) == len(points) and len({winner for winner, _ in winners}) == 1 and not is_dynamic:
+    # A product's best tile changes with its rows, even where its other sizes are fixed.
+    stays_near = is_dynamic or bool(scheduling.segment.nests[0].dots and any(suits for _, suits in winners))
+    if len(winners) == len(points) and len({winner for winner, _ in winners}) == 1 and not stays_near:
         winners = [(winners[0][0], ())]
     tuned = [option for winner, suits in winners if (option := scheduling.option(winner, suits))]
-    covers_all = len(tuned) == len(points) > 0 and not is_dynamic and not any(option.needs for option in tuned)
+    covers_all = len(tuned) == len(points) > 0 and not stays_near and not any(option.needs for option in tuned)
     peeled = scheduling.peeled() if is_dynamic and not is_rare else []
     defaults = [] if covers_all else [option for option in scheduling.defaults() if not (option.is_rare and peeled)]
     reach: tuple[Formula, ...] = ()
