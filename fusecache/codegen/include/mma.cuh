@@ -14,10 +14,10 @@ struct TensorTile {
   FC_FUNCTION static int warp_column() { return Own::warp_column(); }
   FC_FUNCTION static u32 lines(int stage, int first) { return tile_memory() + (stage * Own::kLines + first) * 128; }
 
-  template <int Operand, class Read>
-  FC_FUNCTION void fill(Read read) {
+  template <int Operand, class Locate>
+  FC_FUNCTION void fill(Locate locate) {
     const u32 to = lines(0, Own::template kFirstLine<Operand>);
-    Own::template move_elements<Operand, kDepth>(read, [=](int line, int step, f32 value) {
+    Own::template move_elements<Operand, kDepth>(locate, [=](int line, int step, f32 value) {
       write_half(to + offset_of<Own::template kTransposed<Operand>>(line, step), to_narrow_pair<T>(value, 0.0f));
     });
   }

@@ -38,19 +38,24 @@ struct Tile {
   FC_FUNCTION static int warp_row() { return threadIdx.x / 32 / WarpsAcross * kWarpRows; }
   FC_FUNCTION static int warp_column() { return threadIdx.x / 32 % WarpsAcross * kWarpColumns; }
 
-  // Hands each element of an operand from `read` to `write`, with neighbouring threads on neighbours in memory.
-  template <int Operand, int Depth, class Read, class Write>
-  FC_FUNCTION static void move_elements(Read read, Write write) {
-    constexpr int side = kSide<Operand>, each = side * Depth / kThreads, batch = each % 8 ? 4 : 8;
+  // Hands each element of an operand to `write`, with neighbouring threads on neighbours in memory. `locate` gives
+  // its address, or null for a zero. Working out an address or converting a value would wait for the loads before it.
+  template <int Operand, int Depth, class Locate, class Write>
+  FC_FUNCTION static void move_elements(Locate locate, Write write) {
+    constexpr int side = kSide<Operand>, each = side * Depth / kThreads, batch = each % 8 ? 4 : each % 16 ? 8 : 16;
     const auto line = [](u32 n) { return kTransposed<Operand> ? n % side : n / Depth; };
     const auto step = [](u32 n) { return kTransposed<Operand> ? n / side : n % Depth; };
 #pragma unroll 1
     for (u32 first = threadIdx.x; first < side * Depth; first += batch * kThreads) {
-      decltype(read(0, 0)) values[batch];
+      decltype(locate(0, 0)) addresses[batch];
+      decltype(load<1, 1>(locate(0, 0))) values[batch] = {};
 #pragma unroll
-      for (int i = 0; i < batch; ++i) values[i] = read(line(first + i * kThreads), step(first + i * kThreads));
+      for (int i = 0; i < batch; ++i) addresses[i] = locate(line(first + i * kThreads), step(first + i * kThreads));
 #pragma unroll
-      for (int i = 0; i < batch; ++i) write(line(first + i * kThreads), step(first + i * kThreads), values[i]);
+      for (int i = 0; i < batch; ++i)
+        if (addresses[i]) values[i] = load<1, 1>(addresses[i]);
+#pragma unroll
+      for (int i = 0; i < batch; ++i) write(line(first + i * kThreads), step(first + i * kThreads), values[i][0]);
     }
   }
 };

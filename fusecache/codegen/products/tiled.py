@@ -10,7 +10,7 @@ from fusecache.schedule.products import fma, mma
 from fusecache.schedule.products.common import Operand, depth_of, narrow_dtype, operands, tile_counts
 
 from ..loops.common import Block
-from ..scope import Scope, literal
+from ..scope import Scope
 from .epilogue import Epilogue, Fragments
 from .matrices import operand_matrix
 
@@ -71,6 +71,5 @@ def _read(scope: Scope, number: int, operand: Operand, first: str) -> None:
     with scope.block(f"tile.fill<{number}>([&](int line, int step)", inner):
         inner.emit(f"const {context.index_type} {name} = {first} + line, k = k0 + step;")
         ends = [context.size(extent_of(axis), "extent") for axis in (operand.across, operand.depth)]
-        value = f"fc::load({inner.address(load)}) : {literal(0, load.dtype).text}"
-        inner.emit(f"return {name} < {ends[0]} && k < {ends[1]} ? {value};")
+        inner.emit(f"return {name} < {ends[0]} && k < {ends[1]} ? {inner.address(load)} : nullptr;")
     scope.lines[-1] += ");"
