@@ -75,10 +75,20 @@ def measure_on_gpu(job: Job) -> Iterator[str | Outcome]:
     yield Outcome(dict(zip(replays, interleaved(list(replays.values()), job.rounds))), rejected)
 
 
+def _start_pytorch() -> None:
+    """That takes seconds, and the first candidates are compiled meanwhile. A failure shows again in the first job."""
+    with contextlib.suppress(Exception):
+        import torch
+
+        torch.randn(1, device="cuda")
+
+
 def _serve(connection: Connection, measure: Measure, gpu: Gpu | None) -> None:
     if gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu.selector
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
+    if measure is measure_on_gpu:
+        _start_pytorch()
     with contextlib.suppress(EOFError, OSError):
         while True:
             job = connection.recv()
