@@ -84,8 +84,9 @@ def fill_in(
 
 
 class Puller:
-    def __init__(self, stored: Mapping[Node, Buffer]) -> None:
-        self._stored = stored
+    def __init__(self, stored: Mapping[Node, Buffer], operands: Mapping[Node, Node]) -> None:
+        """`operands` has what matrix products read in place of their own."""
+        self._stored, self._operands = stored, operands
         self._done: dict[Request, Value] = {}
         self._places: Counter[Node] = Counter()
         self.origins: dict[Expr, Node] = {}  # by the axis that its folds or collectives bind
@@ -186,8 +187,8 @@ class Puller:
         position = along(f"k{node.digest[:10]}", node.args[0].shape[-1])
         self.origins[position] = node
         args = []
-        for arg, across in zip(node.args, request.place[-2:]):
-            source = arg
+        for own_arg, across in zip(node.args, request.place[-2:]):
+            source = arg = self._operands.get(own_arg, own_arg)
             while isinstance(source, graph.View) and len(source.args) == 1 and source not in self._stored:
                 source = source.args[0]
             if not isinstance(source, graph.Input) and source not in self._stored:

@@ -15,7 +15,7 @@ from fusecache.ir import graph
 from fusecache.ir.dag import postorder
 from fusecache.ir.expr import Expr, product
 from fusecache.ir.graph import Buffer, Node
-from fusecache.ir.lens import Lens, coordinates
+from fusecache.ir.lens import Lens, coordinates, identity
 from fusecache.ir.program import Program, Write
 from fusecache.runtime.dtypes import I32
 
@@ -25,6 +25,7 @@ from .nests import Nest, fuse, nest_of
 from .placement import collective_nest
 from .products import product_nest
 from .pull import is_unrolled, reduced_extent
+from .repack import in_whole_lines, repacked_operands
 from .scratch import scratch_of
 from .stages import stages_of
 from .values import Load, MustStore, values_of
@@ -80,12 +81,12 @@ class Segmentation(NamedTuple):
         )
 
 
-def segment(program: Program, finishing: Collection[Node] = ()) -> Segmentation:
-    return _Segmenter(program, finishing).run()
+def segment(program: Program, finishing: Collection[Node] = (), repacks: bool = False) -> Segmentation:
+    return _Segmenter(program, finishing, repacks).run()
 
 
 class _Segmenter:
-    def __init__(self, program: Program, finishing: Collection[Node]) -> None:
+    def __init__(self, program: Program, finishing: Collection[Node], repacks: bool) -> None:
         self._finishing = finishing
         self._writes = [*program.outputs, *program.updates]
         self._updates = range(len(program.outputs), len(self._writes))
@@ -96,6 +97,9 @@ class _Segmenter:
         self._fills: dict[Buffer, Fill] = {}
         self._delays = dict.fromkeys(self._updates, 0)
         self._notes: list[str] = []
+        repacked = repacked_operands(program) if repacks else {}
+        self._operands = {operand: one.operand for operand, one in repacked.items()}
+        self._store({one.copy: "tensor cores need its rows aligned" for one in repacked.values()}, is_padded=True)
         self._store(_crowded_nodes(program))
 
     def run(self) -> Segmentation:
@@ -107,7 +111,9 @@ class _Segmenter:
             }
             if not self._resolve_a_hazard(fused):
                 break
-        segments = [Segment(tuple(nests), level) for level in fused for nests in _launches(fused[level])]
+        # Copies of operands are large, and would do badly with the schedule of a reduction beside them.
+        launches = {level: _launches(fused[level], mixes=not self._operands) for level in fused}
+        segments = [Segment(tuple(nests), level) for level in fused for nests in launches[level]]
         live = {self._writes[write].buffer for write in levels}
         for state, copies in (scratch_of(segment.nests[0]) for segment in segments):
             if state is not None:
@@ -125,14 +131,15 @@ class _Segmenter:
             list(dict.fromkeys(notes)),
         )
 
-    def _store(self, reasons: dict[Node, str]) -> None:
+    def _store(self, reasons: dict[Node, str], is_padded: bool = False) -> None:
         for node, reason in reasons.items():
             if node in self._stored:
                 continue
             name = f"{node.label or 'partial'}.{len(self._stored)}"
-            buffer = Buffer(name, graph.storage_dtype(node), node.shape, workspace=True)
+            shape = in_whole_lines(node.shape) if is_padded else node.shape
+            buffer = Buffer(name, graph.storage_dtype(node), shape, workspace=True)
             self._stored[node], self._reasons[buffer] = buffer, reason
-            writes = [Write.whole(buffer, node)]
+            writes = [Write(buffer, node, identity(node.shape))]
             if isinstance(node, graph.Scatter):
                 base, value, *indices = node.args
                 writes = [Write(buffer, value, Lens(value.shape, node.index, None), tuple(indices), node.combine)]
@@ -148,7 +155,7 @@ class _Segmenter:
     def _lowered(self, write: int) -> list[Nest]:
         while write not in self._nests:
             try:
-                stages, origins = stages_of(self._writes[write], write, self._stored)
+                stages, origins = stages_of(self._writes[write], write, self._stored, self._operands)
                 self._nests[write] = [
                     product_nest(stage, origins, self._stored)
                     or collective_nest(stage, origins, self._stored)
@@ -252,8 +259,8 @@ def _crowded_nodes(program: Program) -> dict[Node, str]:
     return crowded
 
 
-def _launches(nests: Iterable[Nest]) -> list[list[Nest]]:
-    """Groups nests that one block shape suits. Those without folds suit any."""
+def _launches(nests: Iterable[Nest], mixes: bool) -> list[list[Nest]]:
+    """Groups nests that one block shape suits. With `mixes`, those without folds suit any."""
     launches: list[list[Nest]] = []
     for nest in nests:
         suits = (
@@ -261,7 +268,7 @@ def _launches(nests: Iterable[Nest]) -> list[list[Nest]]:
             for launch in launches
             if len(launch) < _MAX_NESTS_IN_A_LAUNCH
             and not (nest.runs_alone or launch[0].runs_alone)
-            and (not nest.folds or _block_needs(nest) == _block_needs(launch[0]))
+            and ((mixes and not nest.folds) or _block_needs(nest) == _block_needs(launch[0]))
         )
         if (launch := next(suits, None)) is None:
             launches.append([nest])

@@ -33,6 +33,7 @@ class Strategy(NamedTuple):
     program: Program
     finishing: frozenset[Node]  # the reductions that total partial results
     is_rare: bool  # only for a few rows of enormous length
+    repacks: bool = False  # matrix products read aligned copies of their operands
 
 
 def strategies(program: Program, ordered: bool = False) -> list[Strategy]:

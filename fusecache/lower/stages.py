@@ -34,9 +34,11 @@ class Stage(NamedTuple):
         return Stage(axes, substitute([self.store], {variable_of(old): value})[0])
 
 
-def stages_of(write: Write, number: int, stored: Mapping[Node, Buffer]) -> tuple[list[Stage], dict[Expr, Node]]:
+def stages_of(
+    write: Write, number: int, stored: Mapping[Node, Buffer], operands: Mapping[Node, Node]
+) -> tuple[list[Stage], dict[Expr, Node]]:
     """The pieces of a write, and for each axis that a fold binds the reduction that it came from."""
-    puller = Puller(stored)
+    puller = Puller(stored, operands)
     place = lens.coordinates(write.lens.shape, "i")
     is_own = stored.get(write.value) == write.buffer
     value = puller.pull(write.value, place, from_memory=not is_own)

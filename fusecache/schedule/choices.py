@@ -107,6 +107,14 @@ class Scheduling:
         self.alternatives = [one for one in products.SCHEDULERS if not one.refusal(segment)] or self.schedulers
         self._lengths = self.schedulers[-1].lengths(segment)
 
+    @property
+    def uses_tensor_cores(self) -> bool:
+        return self.schedulers[0] in (products.wgmma, products.mma)
+
+    def has_aligned_operands(self, sizes: Mapping[str, int]) -> bool:
+        """False if tensor cores could not read contiguous tensors of these sizes in place."""
+        return not self.uses_tensor_cores or products.are_aligned(self.segment, sizes)
+
     def _settled(self, schedule: Schedule) -> Schedule:
         """A scheduler's suggestion with the pins applied."""
         pins = {knob: value for knob, value in self.pins.items() if knob in knobs_of(schedule.scheduler)}

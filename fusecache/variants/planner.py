@@ -1,8 +1,9 @@
 """Decides what to compile for a kernel.
 
 A case has variants: one for each specialised size and then the dynamic one, each with and without split
-reductions. A variant has a step for each segment. A step has choices, from tuned and vectorised down to one with
-no guards. Choosing for each step alone keeps the number of compiled functions a sum rather than a product.
+reductions. One with a matrix product is followed by one that copies its operands first. A variant has a step for each
+segment. A step has choices, from tuned and vectorised down to one with no guards. Choosing for each step alone keeps
+the number of compiled functions a sum rather than a product.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from fusecache.lower.values import Load, extent_of, values_of
 from fusecache.records import Key, Record, RecordStore, fingerprint
 from fusecache.runtime.arch import Arch
 from fusecache.runtime.formula import Formula, evaluate, names_in
-from fusecache.schedule import SCHEDULERS, Option, PinError, Schedule, Scheduling, Target
+from fusecache.schedule import SCHEDULERS, Option, PinError, Schedule, Scheduling, Target, products
 from fusecache.schedule.choices import knobs_of, settled
 from fusecache.spec import Case, KernelSpec
 
@@ -73,11 +74,12 @@ class Variant(NamedTuple):
     strategy: lower.Strategy
     segmentation: lower.Segmentation
     steps: list[Step]
+    is_repacked_next: bool = False  # the next variant takes the operands that tensor cores cannot read in place
 
     @property
     def label(self) -> str:
         sizes = ", ".join(f"{name}={value}" for name, value in self.sizes.items()) or "any size"
-        return ", ".join(filter(None, (sizes, self.strategy.label)))
+        return ", ".join(filter(None, (sizes, self.strategy.label, "operands copied" * self.strategy.repacks)))
 
     @property
     def needs(self) -> list[Formula]:
@@ -167,18 +169,31 @@ def _variants(spec: KernelSpec, case: Case, sizes: Sizes, target: Target) -> Ite
     for strategy in lower.strategies(case.program.specialized(sizes), target.ordered):
         if sizes and strategy.is_rare:
             continue  # the dynamic variant takes it
-        segmentation = lower.segment(strategy.program, strategy.finishing)
-        if not segmentation.can_be_written:
+        if not (variant := _variant(spec, case, sizes, target, strategy)):
             continue
-        schedulings = [Scheduling(segment, spec.table.schedule, target) for segment in segmentation.segments]
-        steps = [Step(spec.name, one, fingerprint(one, case.program.sizes)) for one in schedulings]
-        yield Variant(sizes, strategy, segmentation, steps)
+        may_repack = not (sizes or strategy.is_rare or target.ordered)
+        is_wanted = may_repack and any(step.scheduling.uses_tensor_cores for step in variant.steps)
+        if is_wanted and (repacked := _variant(spec, case, sizes, target, strategy._replace(repacks=True))):
+            yield from (variant._replace(is_repacked_next=True), repacked)
+        else:
+            yield variant
+
+
+def _variant(spec: KernelSpec, case: Case, sizes: Sizes, target: Target, strategy: lower.Strategy) -> Variant | None:
+    segmentation = lower.segment(strategy.program, strategy.finishing, strategy.repacks)
+    if not segmentation.can_be_written:
+        return None
+    schedulings = [Scheduling(segment, spec.table.schedule, target) for segment in segmentation.segments]
+    steps = [Step(spec.name, one, fingerprint(one, case.program.sizes)) for one in schedulings]
+    return Variant(sizes, strategy, segmentation, steps)
 
 
 def _points(spec: KernelSpec, case: Case, variants: list[Variant], records: RecordStore) -> Iterator[TuningPoint]:
     for sizes in tuning_sizes(spec, case):
         # As the runtime does, this passes over a variant that has no code for the sizes.
         serving = [variant for variant in variants if variant.serves(sizes)]
+        if not all(step.scheduling.has_aligned_operands(sizes) for step in serving[0].steps):
+            serving = [variant for variant in serving if variant.strategy.repacks] or serving
         variant = next(v for v in serving if v.is_general or all(s.scheduling.has_default(sizes) for s in v.steps))
         for step in variant.steps:
             point = TuningPoint(case, sizes, variant, step, None)
@@ -209,7 +224,9 @@ def _choose(variant: Variant, step: Step, points: list[TuningPoint], is_backed: 
         untuned = []
     for option in dict.fromkeys((*tuned, *untuned)):
         step.choices += [choice._replace(tuned=option in tuned) for choice in step.vectorized(option, is_dynamic)]
-    if variant.is_general:
+    if variant.is_repacked_next and scheduling.uses_tensor_cores:
+        reach = (products.has_expanded_operand(scheduling.segment),)  # whose copy could take any amount of memory
+    if variant.is_general and all(reach):
         fallback = scheduling.fallback()
         is_covered = is_rare or is_total or fallback.scheduler in _ANY_STRIDES
         is_covered |= bool(peeled) and fallback.scheduler != "pointwise"
@@ -258,8 +275,9 @@ def _nearest(point: TuningPoint, points: list[TuningPoint]) -> tuple[Formula, ..
 
 
 def _check_pins(plan: KernelPlan) -> None:
-    schedulings = [step.scheduling for case in plan.cases for variant in case.variants for step in variant.steps]
-    variants = [variant for case in plan.cases for variant in case.variants if not variant.strategy.is_rare]
+    own = [variant for case in plan.cases for variant in case.variants if not variant.strategy.repacks]
+    schedulings = [step.scheduling for variant in own for step in variant.steps]
+    variants = [variant for variant in own if not variant.strategy.is_rare]
     usual = [step.scheduling for variant in variants for step in variant.steps]
     used = {scheduler.NAME: scheduler for scheduling in schedulings for scheduler in scheduling.alternatives}
     for knob, value in plan.spec.table.schedule.items():

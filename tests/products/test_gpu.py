@@ -29,17 +29,19 @@ def wanted(x, v, w):
 
 
 @pytest.mark.parametrize("native", [False, True])
-@pytest.mark.parametrize("rows", [5, 700, 3000])
-def test_each_call_and_replay_has_its_own_tensors(packed, native, rows):
+@pytest.mark.parametrize(
+    ("rows", "k", "n"), [(5, 1032, 2056), (700, 1032, 2056), (3000, 1032, 2056), (3001, 1031, 2251)]
+)
+def test_each_call_and_replay_has_its_own_tensors(packed, native, rows, k, n):
     kernel = Library(Backend(Bundle(packed, "test"), native=native)).k
-    calls = [(whole(rows, 1032), whole(2056, 1032), whole(1032, 2056)) for _ in range(6)]
+    calls = [(whole(rows, k), whole(n, k), whole(k, n)) for _ in range(6)]
     assert all(torch.equal(kernel(*call), wanted(*call)) for call in calls)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = [kernel(*call) for call in calls]
     for _ in range(30):
         for call in calls:
-            call[0].copy_(whole(rows, 1032))
+            call[0].copy_(whole(rows, k))
         graph.replay()
         assert all(torch.equal(result, wanted(*call)) for result, call in zip(results, calls))
 
@@ -49,3 +51,13 @@ def test_a_result_of_more_than_2_to_the_31_elements():
     for columns in (32776, 32777):
         x, w = whole(65544, 16), whole(columns, 16)
         assert torch.equal(kernel(x, w)[-300:], x[-300:] @ w.T)
+
+
+@pytest.mark.parametrize("rows", [5, 700])
+def test_what_the_workspace_held_does_not_show(packed, rows):
+    kernel = Library(Backend(Bundle(packed, "test"))).k
+    call = whole(rows, 77), whole(131, 77), whole(77, 131)
+    torch.cuda.empty_cache()
+    poison = [torch.full((1 << 18,), torch.nan, dtype=torch.half, device="cuda") for _ in range(64)]
+    del poison
+    assert torch.equal(kernel(*call), wanted(*call))

@@ -11,6 +11,7 @@ from ..support import DEVICE, kernel_of
 from .support import ARCH, plan_of, run
 
 SIZES = {"b": 3, "h": 2, "m": 24, "k": 16, "n": 40}
+ODD_SIZES = {"b": 3, "h": 3, "m": 23, "k": 77, "n": 41}
 FAST = "wgmma" if ARCH is None or ARCH.major == 9 else "mma vector=8"
 
 # The inputs, the output, the body, and how many launches that takes.
@@ -63,6 +64,14 @@ def test_forms(form):
     torch.testing.assert_close(trial.expected["y"].value, wanted.float().double())
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_forms_stay_on_tensor_cores_at_odd_sizes(form):
+    inputs, output, body, _ = FORMS[form]
+    plan = plan_of(declared(inputs), [f"y: f16[{output}]"], f"y = {body}")
+    labels = run(plan, {name: ODD_SIZES[name] for name in plan.cases[0].case.size_names})
+    assert sum(label.startswith(FAST) for label in labels) == 1 + (form in ("nothing shared", "chain"))
+
+
 @pytest.mark.parametrize(
     ("inputs", "output", "body"),
     [("x[h, 1, k] w[k, n]", "h, 1, n", "x.flip(0) @ w"), ("x[k] w[b, k, 1]", "b, 1", "x @ w.flip(0)")],
@@ -102,9 +111,10 @@ def test_a_residual_may_be_written_in_place_and_an_operand_may_not():
         kernel(x, w, r, out=x)
 
 
-def test_an_operand_that_the_body_overwrites_is_read_first():
+@pytest.mark.parametrize("size", [200, 201])
+def test_an_operand_that_the_body_overwrites_is_read_first(size):
     kernel = kernel_of(["x: f16[m, n]", "w: f16[n, n]"], [], "x += x @ w")
-    x, w = (torch.randint(-2, 3, (200, 200), device=DEVICE).half() for _ in range(2))
+    x, w = (torch.randint(-2, 3, (size, size), device=DEVICE).half() for _ in range(2))
     wanted = x.float() + x.float() @ w.float()
     kernel(x, w)
     assert torch.equal(x.float(), wanted)
@@ -126,7 +136,7 @@ def test_both_gated_products_can_be_kept_for_the_backward_pass():
 def test_an_operand_that_all_batches_share_is_copied_once():
     plan = plan_of(["x: f16[b, m, k]", "w: f16[k, n]"], ["y: f16[b, m, n]"], "y = x @ w.flip(0)")
     run(plan, {"b": 3, "m": 24, "k": 16, "n": 40})
-    (copy,) = plan.cases[0].variants[-1].segmentation.workspace
+    (copy,) = plan.cases[0].variants[0].segmentation.workspace
     assert sorted(map(str, copy.shape)) == ["k", "n"]
 
 

@@ -3,20 +3,25 @@
 import itertools
 
 import pytest
+import torch
 
+from fusecache import pipeline
+from fusecache.records import RecordStore
 from fusecache.runtime.arch import Arch
 from fusecache.runtime.errors import SpecError
 from fusecache.schedule import Schedule
 from fusecache.schedule.choices import LEGAL
 from fusecache.spec import parse_specs
-from fusecache.tune.forcing import PLACEMENTS, Placement
+from fusecache.tune.forcing import PLACEMENTS, Placement, dispatched, forced, guard_names, shape_at
+from fusecache.tune.trial import Trial
 from fusecache.variants import plan_kernel
 
-from ..support import spec_text
+from ..support import DEVICE, kernel_of, spec_text
 from .support import ARCH, plan_of, run, run_each
 
 on_hopper = pytest.mark.skipif(ARCH is not None and ARCH.major != 9, reason="needs sm_90")
 
+ODD = {"m": 67, "k": 77, "n": 131}
 LAYOUTS = {
     "nt": (["a: {T}[m, k]", "b: {T}[n, k]"], "a @ b.T"),
     "nn": (["a: {T}[m, k]", "b: {T}[k, n]"], "a @ b"),
@@ -78,7 +83,7 @@ def test_mma(layout, height, width, stages):
 @pytest.mark.parametrize("layout", ["nt", "gated"])
 def test_every_tile_that_can_be_pinned(name, layout):
     plan = product(layout)
-    scheduling = plan.cases[0].variants[-1].steps[0].scheduling
+    scheduling = plan.cases[0].variants[0].steps[0].scheduling
     tiles = itertools.product(LEGAL["height"], LEGAL["width"])
     schedules = list(filter(scheduling.option, (Schedule(name, 8, height=h, width=w, stages=2) for h, w in tiles)))
     assert len(schedules) >= 9
@@ -90,16 +95,72 @@ def test_odd_sizes_in_padded_rows_stay_on_the_fast_path(name):
     if name == "wgmma" and ARCH is not None and ARCH.major != 9:
         pytest.skip("needs sm_90")
     schedule = Schedule(name, 8, height=64, width=64, peel=True)
-    run(product("nt"), {"m": 67, "k": 77, "n": 131}, Placement("padded", padding=3), schedule)
+    run(product("nt"), ODD, Placement("padded", padding=3), schedule)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "f32", "f64"])
 def test_any_strides_and_sizes(dtype):
     plan = product("gated" if dtype == "f64" else "tn", dtype)
-    for sizes in ({"m": 67, "k": 77, "n": 131}, {"m": 1, "k": 1, "n": 1}, {"m": 3, "k": 0, "n": 5}):
+    for sizes in (ODD, {"m": 1, "k": 1, "n": 1}, {"m": 3, "k": 0, "n": 5}):
         for placement in PLACEMENTS[2:]:
-            (label,) = run(plan, sizes, placement)
-            assert label.startswith("mma vector=1" if dtype == "bf16" else "fma")
+            assert run(plan, sizes, placement)[-1].startswith(("wgmma", "mma") if dtype == "bf16" else "fma")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_general_code_reads_any_operands_in_place(layout):
+    plan = product(layout)
+    case = plan.cases[0]
+    general = forced(plan.spec, case, case.variants[0], case.variants[0].steps[0].choices[-1:])
+    kernel, trial = pipeline.in_memory([general], ARCH).k, Trial(plan.spec, case.case, ODD, DEVICE)
+    assert [trial.mismatch(kernel, placement) for placement in PLACEMENTS] == [""] * len(PLACEMENTS)
+
+
+@pytest.mark.parametrize("layout", ["nt", "nn", "tn", "tt", "gated"])
+def test_misaligned_operands_are_copied_as_they_lie(layout):
+    plan = product(layout)
+    copy, multiply = run(plan, ODD, PLACEMENTS[2])
+    assert copy.startswith("pointwise vector=8") and "vector=1" not in multiply
+
+
+def test_a_batch_that_the_spec_broadcasts_is_copied_once():
+    plan = plan_of(["x: f16[b, 1, m, k]", "w: f16[h, k, n]"], ["y: f16[b, h, m, n]"], "y = x @ w")
+    sizes = {"b": 3, "h": 5, **ODD}
+    copies = plan.cases[0].variants[-1].segmentation.workspace
+    assert [shape_at(copy, sizes) for copy in copies] == [(3, 67, 80), (5, 77, 136)]
+
+
+def test_an_operand_that_the_call_expands_is_not_copied():
+    kernel = kernel_of(["x: f16[b, m, k]", "w: f16[b, k, n]"], ["y: f16[b, m, n]"], "y = x @ w")
+    x, w = (torch.randint(-2, 3, shape, device=DEVICE).half() for shape in ((3, 5, 7), (7, 9)))
+    assert len(kernel.launches(x, w.expand(3, 7, 9))) == 1
+    assert torch.equal(kernel(x, w.expand(3, 7, 9)).float(), x.float() @ w.float())
+
+
+@pytest.mark.parametrize("extra", ["", "specialize = { k = [77] }"])
+def test_an_odd_depth_is_tuned_as_it_runs(extra):
+    inputs, tune = ["a: f16[m, k]", "b: f16[n, k]"], "tune = { m = [64], k = [77, 80], n = [64] }"
+    (spec,) = parse_specs(spec_text(inputs, ["y: f16[m, n]"], "y = a @ b.T", f"{tune}\n{extra}"))
+    plan = plan_kernel(spec, RecordStore(None, Arch(9, 0)))
+    assert sorted(point.sizes["k"] for point in plan.points) == [77, 77, 80]
+    for point in plan.points:
+        assert point.variant is dispatched(plan.cases[0], guard_names(point.case, point.sizes))[0]
+
+
+@on_hopper
+@pytest.mark.parametrize("layout", ["nt", "gated"])
+def test_rows_of_any_alignment_leave_through_shared_memory(layout):
+    schedule = wgmma(128, 64, cluster=2, pingpong=True, peel=True)
+    run(product(layout), {"m": 267, "k": 72, "n": 163}, schedule=schedule)
+
+
+@on_hopper
+def test_a_result_whose_batches_are_apart_stays_on_tensor_cores():
+    kernel = kernel_of(["x: f16[b, m, k]", "w: f16[n, k]"], ["y: f16[b, m, n]"], "y = x @ w.T")
+    x, w = (torch.randint(-2, 3, shape, device=DEVICE).half() for shape in ((2, 70, 8), (3001, 8)))
+    out = torch.zeros(2, 71, 3001, dtype=torch.half, device=DEVICE)
+    (launch,) = kernel.launches(x, w, out=out[:, :70])
+    assert "wgmma" in str(launch)
+    assert torch.equal(kernel(x, w, out=out[:, :70]).float(), x.float() @ w.float().T) and not out[:, 70].any()
 
 
 @on_hopper
@@ -126,7 +187,7 @@ def planned(schedule, arch="90", extra=""):
 )
 def test_each_chip_gets_what_it_has_whatever_is_pinned(arch, schedulers):
     plan = planned("{ scheduler = 'wgmma', pingpong = false }", arch)
-    assert {choice.schedule.scheduler for choice in plan.choices()} == schedulers
+    assert {choice.schedule.scheduler for choice in plan.choices()} - {"pointwise"} == schedulers
 
 
 @pytest.mark.parametrize(

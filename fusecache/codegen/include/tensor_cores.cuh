@@ -10,6 +10,13 @@ struct alignas(64) TensorMap { u64 opaque[16]; };
 FC_FUNCTION u32 tile_memory() { return (shared_address(dynamic_shared<u8>(0)) + 1023) & ~1023u; }
 
 FC_FUNCTION void write_half(u32 to, u32 bits) { asm volatile("st.shared.b16 [%0], %1;" :: "r"(to), "h"(u16(bits)) : "memory"); }
+
+FC_FUNCTION u32 read_half(u32 from) {
+  u32 bits;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bits) : "r"(from) : "memory");
+  return bits;
+}
+
 FC_FUNCTION void join_warp() { __syncwarp(); }
 // Tells the compiler that the warp agrees, so that it can use its uniform registers.
 FC_FUNCTION int warp_number() { return __shfl_sync(0xffffffffu, threadIdx.x / 32, 0); }

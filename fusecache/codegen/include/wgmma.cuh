@@ -162,9 +162,9 @@ struct Pipeline {
     return wanted && !part();
   }
 
-  // Sends a warp's 16 x 64 results. It has two slabs, so that one is filled while the other leaves.
-  template <class Stored, class... I>
-  FC_FUNCTION void store(const TensorMap& map, const f32 (&values)[2][8][2], I... at) {
+  // Puts a warp's 16 x 64 results in shared memory. It has two slabs, so that one is filled while the other leaves.
+  template <class Stored>
+  FC_FUNCTION u32 fill_slab(const f32 (&values)[2][8][2]) {
     const int lane = threadIdx.x % 32;
     const u32 own = slab(2 * warp + slabs++ % 2);
     if (lane == 0) await_boxes_but<1>();
@@ -176,9 +176,35 @@ struct Pipeline {
       for (int i = 0; i < 4; ++i) words[i] = to_narrow_pair<Stored>(values[i % 2][u + i / 2][0], values[i % 2][u + i / 2][1]);
       store_matrices(own + swizzled(lane % 16, (u + lane / 16) * 8), words);
     }
+    return own;
+  }
+
+  template <class Stored, class... I>
+  FC_FUNCTION void store(const TensorMap& map, const f32 (&values)[2][8][2], I... at) {
+    const u32 own = fill_slab<Stored>(values);
     show_to_copy_engine();
     join_warp();
-    if (lane == 0) store_box(own, map, at...);
+    if (threadIdx.x % 32 == 0) store_box(own, map, at...);
+  }
+
+  // For rows of any alignment: neighbouring lanes store neighbouring elements, of the first `rows` and `columns`.
+  template <class Stored>
+  FC_FUNCTION void store_rows(Stored* corner, i64 pitch, const f32 (&values)[2][8][2], int rows, int columns) {
+    const u32 own = fill_slab<Stored>(values);
+    const int lane = threadIdx.x % 32;
+    join_warp();
+    corner += lane;
+#pragma unroll 1  // unrolled, its addresses would crowd the sums out of the registers
+    for (int top = 0; top < minimum(rows, 16); top += 4) {
+      u32 bits[4][2];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) bits[i / 2][i % 2] = read_half(own + swizzled(top + i / 2, i % 2 * 32 + lane));
+#pragma unroll
+      for (int i = 0; i < 4; ++i, corner += pitch) {
+        if (top + i < rows && lane < columns) write<2>(corner, bits[i]);
+        if (top + i < rows && lane + 32 < columns) write<2>(corner + 32, bits[i] + 1);
+      }
+    }
   }
 
   FC_FUNCTION void finish_multiplying() const {

@@ -83,12 +83,13 @@ class Epilogue:
             column = slab.declare(type, "left", f"{fragments.column} + slab * {width}")
             names = {store: context.name(f"{identifier(store.buffer.name)}_slab") for store in senders}
             for name in names.values():
-                slab.emit(f"f32 {name}[2][{count}][2];")
+                slab.emit(f"f32 {name}[2][{width // 8}][2];")
             live = f"m < {context.size(self._nest.shape[1], 'rows')}"
             half = Scope(context, slab, {variable_of(self._m): "m"}, live)
             with slab.block("for (int half = 0; half < 2; ++half)", half, unroll=True):
                 half.emit(f"const {type} m = {row} + half * 8 + threadIdx.x % 32 / 4;")
-                into = {store: f"{name}[half][u][l] =" for store, name in names.items()}
+                slot = "[u][l]" if self._pairs else "[u / 2][u % 2]"
+                into = {store: f"{name}[half]{slot} =" for store, name in names.items()}
                 self._sweep(half, column, width, held).store(dict.fromkeys(self._nest.stores, 1), into=into)
             for store, name in names.items():
                 senders[store](slab, name, row, column)

@@ -106,19 +106,27 @@ def _multiply(scope: Scope, nest: Nest, schedule: Schedule) -> None:
 
 
 def _senders(scope: Scope, nest: Nest, schedule: Schedule) -> dict[Store, Sender]:
-    """The copy engine takes each plain store of 16 bits, and leaves out what lies past the tensor's edges."""
+    """Each plain store of 16 bits goes through shared memory, to the copy engine unless the schedule peels."""
     context, (_, m, n) = scope.context, nest.dots[0].index
 
     def send(matrix: Matrix, slab: Scope, values: str, row: str, column: str) -> None:
         arguments = f"{matrix.tensor_map(context, (SLAB, _WARP_ROWS))}, {values}, {column}, {row}"
         slab.emit(f"pipe.store<{matrix.access.buffer.dtype.name}>({arguments}{_coordinates(scope, matrix)});")
 
+    def send_rows(matrix: Matrix, slab: Scope, values: str, row: str, column: str) -> None:
+        corner = scope.address(matrix.access, matrix.corner)
+        pitch, rows, columns = context.size(matrix.dims[1].stride, "pitch", "i64"), *map(context.size, nest.shape[1:])
+        place = f"{corner} + {row} * {pitch} + {column}, {pitch}"
+        slab.emit(f"pipe.store_rows({place}, {values}, {rows} - {row}, {columns} - {column});")
+
     senders: dict[Store, Sender] = {}
-    for store in () if schedule.peel or schedule.width % SLAB else nest.stores:
+    takes_any_rows = schedule.peel and schedule.height == 64  # a sender needs them evenly spaced
+    for store in () if takes_any_rows or schedule.width % SLAB else nest.stores:
         is_plain = len(store.args) == 1 and not store.scatters and not store.combine
         is_narrow = store.buffer.dtype.is_narrow and store.buffer.dtype.size == 2
-        if is_plain and is_narrow and runs_along(store, n) and (matrix := as_matrix(store, n, m)):
-            # On an H100 it does not stop at an edge that lies within 16 bytes.
-            context.guards.update(dict.fromkeys([*matrix.guards, ("eq", (nest.shape[2] % 8).formula(), 0)]))
-            senders[store] = functools.partial(send, matrix)
+        if is_plain and is_narrow and runs_along(store, n) and (matrix := as_matrix(store, n, m, not schedule.peel)):
+            context.guards.update(dict.fromkeys(matrix.guards))
+            if not schedule.peel:  # on an H100 the copy engine does not stop at an edge that lies within 16 bytes
+                context.guards[("eq", (nest.shape[2] % 8).formula(), 0)] = None
+            senders[store] = functools.partial(send_rows if schedule.peel else send, matrix)
     return senders

@@ -57,7 +57,7 @@ def _with_one_pitch(buffer: Buffer) -> tuple[list[Expr], list[Formula]]:
     return strides, guards
 
 
-def as_matrix(access: Load | Store, inner: Expr, outer: Expr) -> Matrix | None:
+def as_matrix(access: Load | Store, inner: Expr, outer: Expr, aligned: bool = True) -> Matrix | None:
     """None if it can never be one. Rows that stand for several dims need those to be evenly spaced."""
     buffer = access.buffer
     if any(variable.source for index in access.index for variable in index.variables):
@@ -70,7 +70,8 @@ def as_matrix(access: Load | Store, inner: Expr, outer: Expr) -> Matrix | None:
             break
     else:
         return None
-    lanes, others = VECTOR_BYTES // buffer.dtype.size, (offset - inner * own[0] - outer * own[1]).by_varying_part()
+    lanes = VECTOR_BYTES // buffer.dtype.size if aligned else 1
+    others = (offset - inner * own[0] - outer * own[1]).by_varying_part()
     start = others.pop((), ZERO)
     dims = [Dim(inner, extent_of(inner), ONE), Dim(outer, extent_of(outer), own[1])]
     if own[1] == 0 and extent_of(outer) == 1:
@@ -81,7 +82,7 @@ def as_matrix(access: Load | Store, inner: Expr, outer: Expr) -> Matrix | None:
     for stride in (dim.stride for dim in dims[1:]):
         guards += [("eq", (stride % lanes).formula(), 0), ("gt", stride.formula(), 0)]
         guards.append(("le", stride.formula(), _LARGEST_STRIDE))
-    if not buffer.workspace:
+    if aligned and not buffer.workspace:
         guards.append(("eq", f"{buffer.name}.address", 0))
     return None if (needs := settled(guards)) is None else Matrix(access, start, dims, needs)
 

@@ -41,6 +41,7 @@ inline T& at(u32 address, int rank = -1) {
 struct alignas(16) Line { u16 halves[8]; };
 
 inline void write_half(u32 to, u32 bits) { at<u16>(to) = bits; }
+inline u32 read_half(u32 from) { return at<u16>(from); }
 inline void join_warp() { shuffle(0, 0); }
 inline int warp_number() { return threadIdx.x / 32; }
 

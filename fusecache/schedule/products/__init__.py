@@ -6,9 +6,9 @@ from fusecache.lower.segments import Segment
 
 from ..base import Schedule, Scheduler, Target
 from . import fma, mma, wgmma
-from .common import turnable
+from .common import are_aligned, has_expanded_operand, turnable
 
-__all__ = ["SCHEDULERS", "fallback", "name_for", "turnable"]
+__all__ = ["SCHEDULERS", "are_aligned", "fallback", "has_expanded_operand", "name_for", "turnable"]
 
 SCHEDULERS: tuple[Scheduler, ...] = (wgmma, mma, fma)
 

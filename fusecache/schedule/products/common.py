@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from fusecache.ir.expr import Expr, ceil_div, product
+from fusecache.ir.expr import Expr, ceil_div, linearize, product
 from fusecache.lower.matrices import runs_along
 from fusecache.lower.nests import Nest
+from fusecache.lower.repack import LINE
 from fusecache.lower.segments import Segment
 from fusecache.lower.values import Load, extent_of
 from fusecache.runtime.dtypes import DType
 from fusecache.runtime.formula import Formula
 
-from ..base import Schedule, Target
+from ..base import Schedule, Target, value_at
 
 DEPTH = 64  # of a stage of 16-bit operands, which makes each of its rows one swizzled line of 128 bytes
 LINE_BYTES = 128
@@ -45,6 +47,23 @@ def turnable(segment: Segment) -> list[int]:
 
     left, *rights = map(is_free, operands(segment.nests[0]))
     return [turned for turned in (1, 2, 3) if (left or not turned & 1) and (all(rights) or not turned & 2)]
+
+
+def are_aligned(segment: Segment, sizes: Mapping[str, int]) -> bool:
+    """Whether each operand, in a contiguous tensor of these sizes, is made of rows that start at whole lines."""
+    for load in (operand.load for operand in operands(segment.nests[0])):
+        strides = linearize(load.index, load.buffer.shape).by_varying_part()
+        inner = next((atoms for atoms, stride in strides.items() if atoms and stride == 1), None)
+        if any(value_at(stride, sizes) % LINE for atoms, stride in strides.items() if atoms != inner) or not inner:
+            return False
+    return True
+
+
+def has_expanded_operand(segment: Segment) -> Formula:
+    """Whether the call gives one a stride of 0."""
+    buffers = dict.fromkeys(operand.load.buffer for operand in operands(segment.nests[0]))
+    strides = [f"{one.name}.stride{dim}" for one in buffers if not one.workspace for dim in range(len(one.shape))]
+    return bool(strides) and ("any", *(("eq", stride, 0) for stride in strides))
 
 
 def depth_of(nest: Nest) -> Expr:

@@ -112,17 +112,18 @@ def defaults(segment: Segment, target: Target, peel: bool) -> list[Option]:
     nest = segment.nests[0]
     large, medium = _tile(nest, 128, 256, peel)._replace(cluster=2), _tile(nest, 128, 128, peel)
     anywhere = [Option(medium, common.has_tiles(nest, medium, 48)), Option(_tile(nest, 64, 64, peel)._replace(split=8))]
-    if peel:
-        return anywhere
     rows = nest.shape[1].formula()
     is_gated = len(nest.dots) == 2 and common.narrowest(nest) < 64
-    in_turns = medium._replace(cluster=2, pingpong=True, width=96 if is_gated else medium.width)
+    in_turns = medium._replace(cluster=2, pingpong=True, width=96 if is_gated and not peel else medium.width)
+    has_rounds = (("gt", rows, 128), *common.has_tiles(nest, in_turns, 400))
+    if peel:  # whose epilogue is worth hiding at any depth
+        return [Option(in_turns, has_rounds), *anywhere]
     is_shallow = ("le", common.depth_of(nest).formula(), _SHALLOW)
     streaming = Schedule(NAME, height=64, width=64, stages=16)
     tiles = product(tile_counts(nest, streaming)).formula()
     is_one_round = ("all", ("ge", tiles, _ENOUGH_BLOCKS * 3 // 4), ("le", tiles, _ENOUGH_BLOCKS))
     return [
-        Option(in_turns, (("gt", rows, 128), is_shallow, *common.has_tiles(nest, in_turns, 400))),
+        Option(in_turns, (is_shallow, *has_rounds)),
         Option(large, (("gt", rows, 128), *common.has_tiles(nest, large, 100))),
         Option(streaming, (("any", ("le", rows, 64), is_one_round), ("ge", tiles, 48))),
         *anywhere,

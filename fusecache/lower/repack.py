@@ -1,0 +1,66 @@
+"""Copies of the operands of matrix products, in rows that start at multiples of 16 bytes.
+
+Tensor cores are fed in whole lines of that size. A product reads each element many times, so where an operand's rows
+start elsewhere, copying it first is many times faster than reading it an element at a time.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fusecache.ir import graph
+from fusecache.ir.dag import postorder
+from fusecache.ir.expr import ZERO, Shape, ceil_div
+from fusecache.ir.graph import Node
+from fusecache.ir.lens import coordinates
+from fusecache.ir.program import Program
+
+LINE = 8  # elements of 16 bits
+
+
+class Repacked(NamedTuple):
+    copy: Node  # to be stored
+    operand: Node  # as a view of that
+
+
+def repacked_operands(program: Program) -> dict[Node, Repacked]:
+    """For each operand that tensor cores can take."""
+    products = (node for node in postorder(program.roots()) if isinstance(node, graph.Product))
+    return {arg: _repacked(arg) for node in products if _is_narrow(node) for arg in node.args}
+
+
+def in_whole_lines(shape: Shape) -> Shape:
+    return (*shape[:-1], ceil_div(shape[-1], LINE) * LINE)
+
+
+def _is_narrow(node: graph.Product) -> bool:
+    left, right = map(graph.storage_dtype, node.args)
+    return left == right and left.size == 2
+
+
+def _repacked(operand: Node) -> Repacked:
+    """The copy leaves out the batch dims that are broadcast, and is contiguous along the same dim as its source."""
+    source, movers = _source_of(operand)
+    across, depth = len(operand.shape) - 2, len(operand.shape) - 1
+    innermost = next((dims for dims in reversed(movers) if dims), frozenset())
+    matrix = [depth, across] if across in innermost and depth not in innermost else [across, depth]
+    order = [*(dim for dim in range(across) if any(dim in dims for dims in movers)), *matrix]
+    shape = tuple(operand.shape[dim] for dim in order)
+    if shape == source.shape and not isinstance(source, graph.Input):
+        return Repacked(source, operand)  # it is stored anyway
+    places = dict(zip(order, coordinates(shape)))
+    index = tuple(places.get(dim, ZERO) for dim in range(len(operand.shape)))
+    copy = graph.View(operand.dtype, shape, (operand,), index)
+    copy.named(source.buffer.name if isinstance(source, graph.Input) else source.label)
+    return Repacked(copy, graph.view(copy, operand.shape, [coordinates(operand.shape)[dim] for dim in order]))
+
+
+def _source_of(operand: Node) -> tuple[Node, list[frozenset[int]]]:
+    """What the operand is a view of, and for each dim of that the operand's dims which move along it."""
+    node = operand
+    movers = [frozenset([dim] if size != 1 else []) for dim, size in enumerate(operand.shape)]
+    while isinstance(node, graph.View) and len(node.args) == 1:
+        own = {place.atom: dims for place, dims in zip(coordinates(node.shape), movers)}
+        movers = [frozenset().union(*(own.get(one, ()) for one in index.variables)) for index in node.index]
+        node = node.args[0]
+    return node, movers
