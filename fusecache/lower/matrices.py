@@ -8,11 +8,14 @@ from .values import Load, Store, Value
 
 
 def strides_along(position: Expr, *axes: Expr) -> list[Expr] | None:
-    """How far `position` moves with each axis, or None unless that is the same everywhere, and never backwards."""
+    """How far `position` moves with each axis, or None if that is not the same everywhere, or surely backwards.
+
+    The sign of a stride such as `n - 1` cannot be proved, so the code that needs it positive has a guard.
+    """
     terms, own = position.by_varying_part(), [axis.atom for axis in axes]
     for atoms, stride in terms.items():
         is_tangled = atoms and not isinstance(atoms[0], Var) and not atoms[0].variables.isdisjoint(own)
-        if len(atoms) > 1 or is_tangled or (atoms and atoms[0] in own and not never_negative(stride)):
+        if len(atoms) > 1 or is_tangled or (atoms and atoms[0] in own and never_negative(-stride)):
             return None
     return [terms.get((atom,), ZERO) if atom else ZERO for atom in own]
 

@@ -26,6 +26,7 @@ FORMS = {
     "halves": ("x[m, k] w[2 * n, k]", "m, n", "F.glu(x @ w.T)", 1),
     "shared right": ("x[m, k] v[m, k] w[k, n]", "m, n", "(x @ w) * (v @ w)", 1),
     "slices": ("x[m + 3, k + 8] w[k, n]", "m, n", "x[3:, 8:] @ w", 1),
+    "a size less one": ("x[m, k - 8] w[k - 8, n - 8]", "m, n - 8", "x.relu() @ w", 2),
     "matrix by vector": ("x[m, k] w[k]", "m", "x.mv(w)", 1),
     "vector by matrix": ("x[k] w[b, k, n]", "b, n", "x @ w", 1),
     "two vectors": ("x[k] w[k]", "", "x @ w", 1),
@@ -79,6 +80,13 @@ def test_forms_stay_on_tensor_cores_at_odd_sizes(form):
 def test_flipped_batches_of_one_row_or_column(inputs, output, body):
     plan = plan_of(declared(inputs), [f"y: f32[{output}]"], f"y = {body}")
     assert len(run(plan, {name: SIZES[name] for name in plan.cases[0].case.size_names})) == 2
+
+
+@pytest.mark.parametrize("dtype", ["f16", "f32"])
+@pytest.mark.parametrize("depth", [17, 16])
+def test_a_stride_of_unknown_sign_may_run_backwards(dtype, depth):
+    plan = plan_of([f"x: {dtype}[m, k - 1]", f"w: {dtype}[n, k - 1]"], ["y: f32[m, n]"], "y = x.flip(0) @ w.flip(0).T")
+    run(plan, {"m": 24, "k": depth, "n": 40})
 
 
 def test_an_operand_is_rounded_to_its_dtype():
