@@ -20,6 +20,8 @@ from .trial import Trial
 _ROTATED_BYTES = 256 << 20  # several times any L2 cache
 _SMALL_BYTES = 16 << 20  # below this, as in decoding, the inputs are in the cache in a real model too
 _LARGE_CALLS, _SMALL_CALLS = 8, 100
+_REPLAYS = 5
+_ENOUGH_MICROSECONDS = 4000  # for the tuner to tell two candidates apart
 _MOST_OUTPUT_BYTES = 4 << 30
 # Times as long as a measurement. Without it tensor cores reach the power limit, and times swing by a tenth.
 _REST = 2
@@ -43,7 +45,7 @@ class Replay:
                 self._graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)
 
-    def microseconds(self, replays: int = 5) -> float:
+    def microseconds(self, replays: int = _REPLAYS) -> float:
         """The median for one call. The replays queue up behind a first one, so the GPU never waits for the host."""
         events: list[Any] = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]  # type: ignore[no-untyped-call]
         for event in events:
@@ -78,10 +80,14 @@ class Rotation:
         self.inputs = sets * -(-calls // len(sets))
         self._outputs = [trial.new_outputs() for _ in self.inputs]
 
+    def replays_for(self, microseconds: float) -> int:
+        """How many a tuner's measurement needs, where a call takes so long."""
+        return min(max(round(_ENOUGH_MICROSECONDS / (max(microseconds, 1) * len(self.inputs))), 1), _REPLAYS)
+
     def replay(self, kernel: Kernel) -> Replay:
         return Replay([self._trial.call(kernel, *pair) for pair in zip(self.inputs, self._outputs)], self.rests)
 
 
-def interleaved(replays: Sequence[Replay], rounds: int) -> list[list[float]]:
+def interleaved(replays: Sequence[Replay], rounds: int, each: int = _REPLAYS) -> list[list[float]]:
     """Each replay's time in each round. Taking turns spreads any drift of the clocks over all of them."""
-    return [list(times) for times in zip(*([replay.microseconds() for replay in replays] for _ in range(rounds)))]
+    return [list(times) for times in zip(*([replay.microseconds(each) for replay in replays] for _ in range(rounds)))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import multiprocessing
 import os
 import signal
@@ -64,15 +65,16 @@ def measure_on_gpu(job: Job) -> Iterator[str | Outcome]:
     library = pipeline.open_packed(job.bundle, emulated=False)
     trial = Trial(spec, spec.cases[job.case], job.sizes, "cuda")
     trial.expected  # noqa: B018 - computed before any candidate can be blamed for its time
-    rotation, replays, rejected = Rotation(trial), {}, {}
+    rotation, replays, rejected, fastest = Rotation(trial), {}, {}, math.inf
     for name in job.candidates:
         yield name
         if problem := trial.mismatch(library[name]):
             rejected[name] = f"it gives a wrong result, in {problem}"
         else:
             replays[name] = rotation.replay(library[name])
-            replays[name].microseconds(1)
-    yield Outcome(dict(zip(replays, interleaved(list(replays.values()), job.rounds))), rejected)
+            fastest = min(fastest, replays[name].microseconds(1))
+    times = interleaved(list(replays.values()), job.rounds, rotation.replays_for(fastest))
+    yield Outcome(dict(zip(replays, times)), rejected)
 
 
 def _start_pytorch() -> None:
