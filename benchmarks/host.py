@@ -66,6 +66,14 @@ def rand(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device="cuda").bfloat16()
 
 
+def imports() -> list[float]:
+    """Seconds, with bytecode cached as pip leaves it. A first process writes that."""
+    with tempfile.TemporaryDirectory() as folder:
+        env = os.environ | {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
+        times = [float(subprocess.check_output([sys.executable, "-c", IMPORT], env=env)) for _ in range(PROCESSES + 1)]
+    return times[1:]
+
+
 def first_results(path: str) -> dict[str, float]:
     """Milliseconds, in fresh processes that start side by side and then run one at a time."""
     command = [sys.executable, "-c", FIRST_RESULT, path]
@@ -75,8 +83,7 @@ def first_results(path: str) -> dict[str, float]:
         if not process.stdout or not process.stdout.readline():
             sys.exit("a process for the first result failed")
     loads, results = zip(*(json.loads(process.communicate("\n")[0]) for process in processes))
-    imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(PROCESSES)]
-    timings = {"import fusecache": imports, "load()": loads, "load() to the first result": results}
+    timings = {"import fusecache": imports(), "load()": loads, "load() to the first result": results}
     return {name: 1e3 * statistics.median(seconds) for name, seconds in timings.items()}
 
 
