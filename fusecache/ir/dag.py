@@ -61,7 +61,7 @@ def _key(value: Any) -> str:
     if isinstance(value, Term):
         return value.digest
     if isinstance(value, Expr):
-        return value.key
+        return value.key or "0"  # or the shape (0,) would read as ()
     return f"({','.join(map(_key, value))})" if isinstance(value, tuple) else repr(value)
 
 
