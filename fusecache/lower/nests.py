@@ -135,7 +135,7 @@ class Nest(NamedTuple):
                 if load.axes >= {row, variable_of(fold.axis)}:
                     position = linearize(load.index, load.buffer.shape)
                     direction = walks_along(position, row) - walks_along(position, variable_of(fold.axis))
-                    votes += direction * _likely(product(load.buffer.shape))
+                    votes += direction * likely(product(load.buffer.shape))
         return votes > 0
 
     def by_last_dim(self) -> list[Store]:
@@ -200,7 +200,7 @@ def _placed(stage: Stage, binders: Mapping[Var, Expr], outer: Sequence[Expr], in
     return substitute([stage.store], {**binders, **_spread(outer, row), **_spread(inner, col)})[0]
 
 
-def _likely(size: Expr) -> int:
+def likely(size: Expr) -> int:
     """A guess that is good enough to tell a large tensor from a small one."""
     return int(evaluate(size.formula(), dict.fromkeys(names_in(size.formula()), 1024)))
 

@@ -15,11 +15,12 @@ from fusecache.ir.graph import Node
 
 from .collective import along, collectives_in
 from .matrices import is_matrix, runs_along
-from .nests import Nest, Output
+from .nests import Nest, Output, likely
 from .stages import Stage
 from .values import Dot, Fold, MustStore, Value, extent_of, simplified, substitute, values_of, variable_of
 
 _MOST_PERMUTED = 3
+_MOST_REPEATS = 4  # of a batch. Beyond that its own rows and columns have become batches, which fill no tile.
 
 Groups = tuple[Sequence[Expr], Sequence[Expr], Sequence[Expr]]
 
@@ -42,6 +43,10 @@ def product_nest(stage: Stage, origins: Mapping[Expr, Node], stored: Collection[
     side = _shared_side(dots[:2], stage)
     refuse(dots[1 if side is None else 2 :], "a launch makes one product, or two that share an operand")
     is_own = origins[dots[0].axis] in stored
+    both = dots[0].args[0].axes & dots[0].args[1].axes
+    batches = product(extent_of(one) for one in stage.axes if one.atom in both)
+    is_tangled = likely(batches) > _MOST_REPEATS * likely(product(origins[dots[0].axis].shape[:-2]))
+    refuse(dots if is_tangled and not is_own else [], "a view mixes its rows with its columns")
     for groups in _groupings(stage, dots, side or 0, is_own):
         if nest := _placed(stage, dots, side or 0, groups):
             return nest

@@ -23,6 +23,7 @@ FORMS = {
     "shared heads": ("x[2 * h, m, k] w[h, k, n]", "2 * h, m, n", "x @ w.repeat_interleave(2, 0)", 1),
     "result in heads": ("x[m, k] w[2 * n, k]", "2, m, n", "(x @ w.T).view(m, 2, n).transpose(0, 1)", 1),
     "result transposed": ("x[m, k] w[k, n]", "n, m", "(x @ w).T", 1),
+    "result reshaped": ("x[m, k] w[k, n]", "n, m", "(x @ w).view(n, m)", 2),
     "halves": ("x[m, k] w[2 * n, k]", "m, n", "F.glu(x @ w.T)", 1),
     "shared right": ("x[m, k] v[m, k] w[k, n]", "m, n", "(x @ w) * (v @ w)", 1),
     "slices": ("x[m + 3, k + 8] w[k, n]", "m, n", "x[3:, 8:] @ w", 1),
