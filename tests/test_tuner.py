@@ -49,6 +49,27 @@ def launch_of(specs, count):
     return fusecache.emulate(specs).k.launches(torch.empty(count))[0]
 
 
+@pytest.mark.parametrize(
+    ("body", "k", "n", "extra"),
+    [
+        ("x @ w", 77, 64, ""),
+        ("x.flip(0) @ w", 64, 64, ""),
+        ("x @ w", 77, 64, "batch_invariant = true"),
+        ("x @ w", 64, 67, "schedule = { peel = false }"),
+    ],
+)
+def test_a_product_off_the_fast_path_can_be_tuned(tmp_path, body, k, n, extra):
+    pins = "" if extra else "schedule = { height = 64, width = 64, stages = 4, split = 1 }"  # fewer to compile
+    tune = f"tune = {{ b = [2], m = [8], k = [{k}], n = [{n}] }}\n{extra}{pins}"
+    text = spec_text(["x: f16[b, m, k]", "w: f16[b, k, n]"], ["y: f16[b, m, n]"], f"y = {body}", tune)
+    (tmp_path / "k.toml").write_text(text)
+    assert all(result.record and not result.problems for result in tuning(tmp_path))
+    plan = plan_kernel(parse_specs(text)[0], RecordStore(tmp_path / "tuning", HOPPER))
+    assert plan.points and not plan.untuned()
+    call = plan.points[0]
+    assert dispatched(plan.cases[0], guard_names(call.case, call.sizes))[0] is call.variant
+
+
 def test_the_best_schedule_is_recorded_and_then_built(specs):
     with pytest.raises(fusecache.FusecacheError, match="no current tuning records for k"):
         fusecache.build(specs, "90", specs / "k.fcb", require_tuned=True)

@@ -212,6 +212,8 @@ class Scheduling:
 
     def admits(self, schedule: Schedule) -> bool:
         """Whether the tuner could have chosen it. Another might compute something else, or add in another order."""
+        if self.uses_tensor_cores and schedule._replace(ordered=self.target.ordered) == self.fallback():
+            return True  # at sizes that nothing else can run
         if schedule.scheduler not in (scheduler.NAME for scheduler in self.schedulers):
             return False
         free: dict[str, Any] = dict.fromkeys((*FINISHING_KNOBS, "prefetch", "ordered"), False)

@@ -54,7 +54,8 @@ def are_aligned(segment: Segment, sizes: Mapping[str, int]) -> bool:
     for load in (operand.load for operand in operands(segment.nests[0])):
         strides = linearize(load.index, load.buffer.shape).by_varying_part()
         inner = next((atoms for atoms, stride in strides.items() if atoms and stride == 1), None)
-        if any(value_at(stride, sizes) % LINE for atoms, stride in strides.items() if atoms != inner) or not inner:
+        others = {atoms: value_at(stride, sizes) for atoms, stride in strides.items() if atoms != inner}
+        if not inner or any(stride % LINE or (atoms and stride < 0) for atoms, stride in others.items()):
             return False
     return True
 

@@ -73,7 +73,7 @@ def for_turned(segment: Segment) -> Schedule:
 
 
 def fallback(segment: Segment) -> Schedule:
-    return Schedule(NAME, 1, height=64, width=128 // len(segment.nests[0].dots), stages=1, peel=True)
+    return Schedule(NAME, 1, height=64, width=128 // len(segment.nests[0].dots), stages=2, peel=True)
 
 
 def candidates(segment: Segment, target: Target, sizes: Mapping[str, int], peel: bool) -> list[Schedule]:
