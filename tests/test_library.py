@@ -93,6 +93,11 @@ def test_so_does_a_specialised_product(rows, tile):
     assert variant.sizes and tile in choice.code.label and choice.tuned == (rows == 4096)
 
 
+def test_sizes_to_check_at_count_what_lies_between_two_products():
+    case = SPECS["llama_mlp"].cases[0]
+    assert largest_tensor(case, {"...": 131072, "hidden": 1, "inner": 65536}) == 131072 * 65536
+
+
 @pytest.mark.parametrize("arch", ["75", "80", "89", "100", "120"])
 def test_other_chips_compile(arch):
     for name in ("silu_and_mul_fp8_per_group", "softmax"):

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 
+from fusecache.ir.dag import postorder
 from fusecache.ir.expr import product
+from fusecache.ir.graph import Buffer, Node
+from fusecache.ir.program import Program
 from fusecache.runtime.binding import LEADING
-from fusecache.runtime.formula import evaluate, names_in
+from fusecache.runtime.formula import Formula, evaluate, names_in
 from fusecache.spec import Case, KernelSpec
 from fusecache.spec.kernel import combinations
 
@@ -24,8 +28,14 @@ def show_sizes(sizes: Mapping[str, int]) -> str:
 
 
 def largest_tensor(case: Case, sizes: Mapping[str, int]) -> int:
-    buffers = [*case.program.inputs, *(write.buffer for write in case.program.outputs)]
-    return max((int(evaluate(product(buffer.shape).formula(), sizes)) for buffer in buffers), default=1)
+    """In elements, and of intermediates too: the reference holds each of them whole."""
+    return max((int(evaluate(count, sizes)) for count in _element_counts(case.program)), default=1)
+
+
+@functools.lru_cache(maxsize=8)
+def _element_counts(program: Program) -> list[Formula]:
+    tensors: list[Buffer | Node] = [*program.inputs, *(write.buffer for write in program.outputs)]
+    return [product(shape).formula() for shape in {one.shape for one in (*tensors, *postorder(program.roots()))}]
 
 
 def draw_sizes(case: Case, fixed: Mapping[str, int], pool: Sequence[int], tries: int, seed: int = 0) -> Iterator[Sizes]:
