@@ -13,10 +13,10 @@ struct ScalarTile {
   FC_FUNCTION static int warp_row() { return Own::warp_row(); }
   FC_FUNCTION static int warp_column() { return Own::warp_column(); }
 
-  template <int Operand, class Locate>
-  FC_FUNCTION void fill(Locate locate) {
+  template <int Operand, class Read>
+  FC_FUNCTION void fill(Read read) {
     T* const lines = dynamic_shared<T>(0) + Own::template kFirstLine<Operand>;
-    Own::template move_elements<Operand, kDepth>(locate, [=](int line, int step, T value) { lines[step * kPitch + line] = value; });
+    Own::template move_elements<Operand, kDepth>(read, [=](int line, int step, T value) { lines[step * kPitch + line] = value; });
   }
 
   // Each stage is summed apart. Added singly to a large total, like terms would all round one way.

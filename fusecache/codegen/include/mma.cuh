@@ -17,7 +17,7 @@ struct TensorTile {
   template <int Operand, class Locate>
   FC_FUNCTION void fill(Locate locate) {
     const u32 to = lines(0, Own::template kFirstLine<Operand>);
-    Own::template move_elements<Operand, kDepth>(locate, [=](int line, int step, f32 value) {
+    Own::template move_narrow_elements<Operand, kDepth>(locate, [=](int line, int step, f32 value) {
       write_half(to + offset_of<Own::template kTransposed<Operand>>(line, step), to_narrow_pair<T>(value, 0.0f));
     });
   }

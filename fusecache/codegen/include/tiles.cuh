@@ -38,13 +38,32 @@ struct Tile {
   FC_FUNCTION static int warp_row() { return threadIdx.x / 32 / WarpsAcross * kWarpRows; }
   FC_FUNCTION static int warp_column() { return threadIdx.x / 32 % WarpsAcross * kWarpColumns; }
 
-  // Hands each element of an operand to `write`, with neighbouring threads on neighbours in memory. `locate` gives
-  // its address, or null for a zero. Working out an address or converting a value would wait for the loads before it.
+  // Where element `n` of an operand is, if neighbouring threads are to take neighbours in memory.
+  template <int Operand, int Depth> FC_FUNCTION static u32 line_of(u32 n) { return kTransposed<Operand> ? n % kSide<Operand> : n / Depth; }
+  template <int Operand, int Depth> FC_FUNCTION static u32 step_of(u32 n) { return kTransposed<Operand> ? n / kSide<Operand> : n % Depth; }
+
+  // Hands each element of an operand from `read` to `write`.
+  template <int Operand, int Depth, class Read, class Write>
+  FC_FUNCTION static void move_elements(Read read, Write write) {
+    constexpr int side = kSide<Operand>, each = side * Depth / kThreads, batch = each % 8 ? 4 : 8;
+    const auto line = [](u32 n) { return line_of<Operand, Depth>(n); };
+    const auto step = [](u32 n) { return step_of<Operand, Depth>(n); };
+#pragma unroll 1
+    for (u32 first = threadIdx.x; first < side * Depth; first += batch * kThreads) {
+      decltype(read(0, 0)) values[batch];
+#pragma unroll
+      for (int i = 0; i < batch; ++i) values[i] = read(line(first + i * kThreads), step(first + i * kThreads));
+#pragma unroll
+      for (int i = 0; i < batch; ++i) write(line(first + i * kThreads), step(first + i * kThreads), values[i]);
+    }
+  }
+
+  // The same for narrow floats, where converting one would wait for its load. `locate` gives an address, or null for 0.
   template <int Operand, int Depth, class Locate, class Write>
-  FC_FUNCTION static void move_elements(Locate locate, Write write) {
+  FC_FUNCTION static void move_narrow_elements(Locate locate, Write write) {
     constexpr int side = kSide<Operand>, each = side * Depth / kThreads, batch = each % 8 ? 4 : each % 16 ? 8 : 16;
-    const auto line = [](u32 n) { return kTransposed<Operand> ? n % side : n / Depth; };
-    const auto step = [](u32 n) { return kTransposed<Operand> ? n / side : n % Depth; };
+    const auto line = [](u32 n) { return line_of<Operand, Depth>(n); };
+    const auto step = [](u32 n) { return step_of<Operand, Depth>(n); };
 #pragma unroll 1
     for (u32 first = threadIdx.x; first < side * Depth; first += batch * kThreads) {
       decltype(locate(0, 0)) addresses[batch];

@@ -10,7 +10,7 @@ from fusecache.schedule.products import fma, mma
 from fusecache.schedule.products.common import Operand, depth_of, narrow_dtype, operands, tile_counts
 
 from ..loops.common import Block
-from ..scope import Scope
+from ..scope import Scope, literal
 from .epilogue import Epilogue, Fragments
 from .matrices import operand_matrix
 
@@ -49,7 +49,11 @@ def tiled(scope: Scope, nest: Nest, schedule: Schedule, block: Block) -> Expr:
     header = f"tile.multiply<{context.index_type}>(sums, {depth}, [&](int stage, {context.index_type} k0)"
     with scope.block(header, Scope(context, scope)) as loads:
         for number, operand in enumerate(everything):
-            (_copy if schedule.vector > 1 else _read)(loads, number, operand, "n0" if number else "m0")
+            first = "n0" if number else "m0"
+            if schedule.vector > 1:
+                _copy(loads, number, operand, first)
+            else:
+                _read(loads, number, operand, first, as_value=is_scalar)
     scope.lines[-1] += ");"
     row, column = "m0 + tile.warp_row()", "n0 + tile.warp_column()"
     Epilogue(scope, nest, Fragments(row, column, blocks, 16, width), not schedule.peel and not is_scalar).write()
@@ -65,11 +69,14 @@ def _copy(scope: Scope, number: int, operand: Operand, first: str) -> None:
         scope.emit(f"tile.copy<{number}>(stage, {corner}, {pitch}, {first}, {sizes[0]}, k0, {sizes[1]});")
 
 
-def _read(scope: Scope, number: int, operand: Operand, first: str) -> None:
+def _read(scope: Scope, number: int, operand: Operand, first: str, as_value: bool) -> None:
+    """Or as an address. Holding those costs `fma` a sixth of its speed, and gains `mma` more."""
     context, load, name = scope.context, operand.load, variable_of(operand.across).name
     inner = Scope(context, scope, {variable_of(operand.across): name, variable_of(operand.depth): "k"})
     with scope.block(f"tile.fill<{number}>([&](int line, int step)", inner):
         inner.emit(f"const {context.index_type} {name} = {first} + line, k = k0 + step;")
         ends = [context.size(extent_of(axis), "extent") for axis in (operand.across, operand.depth)]
-        inner.emit(f"return {name} < {ends[0]} && k < {ends[1]} ? {inner.address(load)} : nullptr;")
+        address = inner.address(load)
+        element = f"fc::load({address}) : {literal(0, load.dtype).text}" if as_value else f"{address} : nullptr"
+        inner.emit(f"return {name} < {ends[0]} && k < {ends[1]} ? {element};")
     scope.lines[-1] += ");"
