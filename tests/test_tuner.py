@@ -14,7 +14,7 @@ from fusecache import pipeline
 from fusecache.cli import main
 from fusecache.records import Record, RecordStore
 from fusecache.runtime.arch import Arch
-from fusecache.schedule import Option, Schedule, pointwise
+from fusecache.schedule import Option, Schedule, Scheduling, pointwise
 from fusecache.spec import parse_specs
 from fusecache.tune import tuner
 from fusecache.tune.forcing import dispatched, guard_names
@@ -68,6 +68,15 @@ def test_a_product_off_the_fast_path_can_be_tuned(tmp_path, body, k, n, extra):
     assert plan.points and not plan.untuned()
     call = plan.points[0]
     assert dispatched(plan.cases[0], guard_names(call.case, call.sizes))[0] is call.variant
+
+
+def test_a_point_that_nothing_can_run_is_reported(tmp_path, monkeypatch):
+    monkeypatch.setattr(Scheduling, "has_aligned_operands", lambda self, sizes: True)
+    tune = "tune = { m = [8], k = [77], n = [64] }"
+    (tmp_path / "k.toml").write_text(spec_text(["x: f16[m, k]", "w: f16[k, n]"], ["y: f16[m, n]"], "y = x @ w", tune))
+    (result,) = tuning(tmp_path)
+    assert result.record is None
+    assert result.problems == ["k at m=8 k=77 n=64 could not be tuned: no schedule can run these sizes"]
 
 
 def test_the_best_schedule_is_recorded_and_then_built(specs):

@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 from fusecache import codegen, pipeline
+from fusecache.runtime import FusecacheError
 from fusecache.runtime.arch import Arch
 from fusecache.schedule import Schedule
 from fusecache.toolchain import Compiler
@@ -77,6 +78,8 @@ class Candidates:
         variant, step = task.point.variant, task.point.step
         futures = [self._pool.submit(_compile, number, schedule, self._arch) for schedule in schedules]
         built = [compiled for future in futures if (compiled := future.result())]
+        if not built:
+            raise FusecacheError("no schedule can run these sizes")
         plans, named = {}, {}
         for position, (choice, cubin) in enumerate(built):
             if not position or _is_promising(cubin, built[0].cubin):

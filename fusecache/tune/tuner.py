@@ -139,8 +139,6 @@ class _Tuner:
             problems.append(f"{spec.name} at {show_sizes(sizes)} could not be tuned: {error}")
             return {}
         self._gpus[number] = outcome.gpu or self._gpus[number]
-        if not named:
-            problems.append(f"{spec.name} at {show_sizes(sizes)} could not be tuned: no schedule can run these sizes")
         for name, reason in outcome.rejected.items():
             problem = f"{spec.name} at {show_sizes(sizes)}: left out `{describe(named[name])}`: {reason}"
             problems += [problem] * (problem not in problems)
