@@ -27,7 +27,7 @@ FORMS = {
     "halves": ("x[m, k] w[2 * n, k]", "m, n", "F.glu(x @ w.T)", 1),
     "shared right": ("x[m, k] v[m, k] w[k, n]", "m, n", "(x @ w) * (v @ w)", 1),
     "slices": ("x[m + 3, k + 8] w[k, n]", "m, n", "x[3:, 8:] @ w", 1),
-    "a size less one": ("x[m, k - 8] w[k - 8, n - 8]", "m, n - 8", "x.relu() @ w", 2),
+    "sizes of unknown sign": ("x[m, k - 8] w[k - 8, n - 8]", "m, n - 8", "x.relu() @ w", 2),
     "matrix by vector": ("x[m, k] w[k]", "m", "x.mv(w)", 1),
     "vector by matrix": ("x[k] w[b, k, n]", "b, n", "x @ w", 1),
     "two vectors": ("x[k] w[k]", "", "x @ w", 1),

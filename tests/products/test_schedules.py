@@ -103,7 +103,12 @@ def test_any_strides_and_sizes(dtype):
     plan = product("gated" if dtype == "f64" else "tn", dtype)
     for sizes in (ODD, {"m": 1, "k": 1, "n": 1}, {"m": 3, "k": 0, "n": 5}):
         for placement in PLACEMENTS[2:]:
-            assert run(plan, sizes, placement)[-1].startswith(("wgmma", "mma") if dtype == "bf16" else "fma")
+            fast = "wgmma" if ARCH is None or ARCH.major == 9 else "mma vector=8"
+            has_contiguous_rows = placement.step == 1 or sizes["n"] == 1
+            multiply = fast if sizes["k"] and has_contiguous_rows else "mma vector=1"
+            wanted = ["pointwise", multiply] if dtype == "bf16" else ["fma"]
+            labels = run(plan, sizes, placement)
+            assert len(labels) == len(wanted) and all(map(str.startswith, labels, wanted)), (sizes, placement, labels)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -187,7 +192,8 @@ def planned(schedule, arch="90", extra=""):
 )
 def test_each_chip_gets_what_it_has_whatever_is_pinned(arch, schedulers):
     plan = planned("{ scheduler = 'wgmma', pingpong = false }", arch)
-    assert {choice.schedule.scheduler for choice in plan.choices()} - {"pointwise"} == schedulers
+    copies = {"pointwise"} if "mma" in schedulers else set()
+    assert {choice.schedule.scheduler for choice in plan.choices()} == schedulers | copies
 
 
 @pytest.mark.parametrize(
