@@ -1,6 +1,6 @@
 """Copies of the operands of matrix products, in rows that start at multiples of 16 bytes.
 
-Tensor cores are fed in whole lines of that size. A product reads each element many times, so where an operand's rows
+Tensor cores are fed in pieces of that size. A product reads each element many times, so where an operand's rows
 start elsewhere, copying it first is many times faster than reading it an element at a time.
 """
 
@@ -15,7 +15,7 @@ from fusecache.ir.graph import Node
 from fusecache.ir.lens import coordinates
 from fusecache.ir.program import Program
 
-LINE = 8  # elements of 16 bits
+ALIGNED_ELEMENTS = 8  # of 16 bits, in 16 bytes
 
 
 class Repacked(NamedTuple):
@@ -29,8 +29,8 @@ def repacked_operands(program: Program) -> dict[Node, Repacked]:
     return {arg: _repacked(arg) for node in products if _is_narrow(node) for arg in node.args}
 
 
-def in_whole_lines(shape: Shape) -> Shape:
-    return (*shape[:-1], ceil_div(shape[-1], LINE) * LINE)
+def with_aligned_rows(shape: Shape) -> Shape:
+    return (*shape[:-1], ceil_div(shape[-1], ALIGNED_ELEMENTS) * ALIGNED_ELEMENTS)
 
 
 def _is_narrow(node: graph.Product) -> bool:

@@ -25,7 +25,7 @@ from .nests import Nest, fuse, nest_of
 from .placement import collective_nest
 from .products import product_nest
 from .pull import is_unrolled, reduced_extent
-from .repack import in_whole_lines, repacked_operands
+from .repack import repacked_operands, with_aligned_rows
 from .scratch import scratch_of
 from .stages import stages_of
 from .values import Load, MustStore, values_of
@@ -136,7 +136,7 @@ class _Segmenter:
             if node in self._stored:
                 continue
             name = f"{node.label or 'partial'}.{len(self._stored)}"
-            shape = in_whole_lines(node.shape) if is_padded else node.shape
+            shape = with_aligned_rows(node.shape) if is_padded else node.shape
             buffer = Buffer(name, graph.storage_dtype(node), shape, workspace=True)
             self._stored[node], self._reasons[buffer] = buffer, reason
             writes = [Write(buffer, node, identity(node.shape))]

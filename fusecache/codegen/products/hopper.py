@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from fusecache.ir.expr import Expr, ceil_div, product
 from fusecache.lower.matrices import runs_along
 from fusecache.lower.nests import Nest
+from fusecache.lower.repack import ALIGNED_ELEMENTS
 from fusecache.lower.values import Store
 from fusecache.schedule import Schedule
 from fusecache.schedule.products import wgmma
@@ -127,6 +128,6 @@ def _senders(scope: Scope, nest: Nest, schedule: Schedule) -> dict[Store, Sender
         if is_plain and is_narrow and runs_along(store, n) and (matrix := as_matrix(store, n, m, not schedule.peel)):
             context.guards.update(dict.fromkeys(matrix.guards))
             if not schedule.peel:  # on an H100 the copy engine does not stop at an edge that lies within 16 bytes
-                context.guards[("eq", (nest.shape[2] % 8).formula(), 0)] = None
+                context.guards[("eq", (nest.shape[2] % ALIGNED_ELEMENTS).formula(), 0)] = None
             senders[store] = functools.partial(send_rows if schedule.peel else send, matrix)
     return senders

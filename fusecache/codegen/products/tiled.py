@@ -63,14 +63,14 @@ def tiled(scope: Scope, nest: Nest, schedule: Schedule, block: Block) -> Expr:
 def _copy(scope: Scope, number: int, operand: Operand, first: str) -> None:
     context = scope.context
     if matrix := operand_matrix(context, *operand):
-        corner = f"{context.pointer(operand.load.buffer)} + {scope.index(matrix.corner, wide=True).text}"
+        corner = scope.address(operand.load, matrix.corner)
         sizes = [context.size(extent_of(axis), "extent") for axis in (operand.across, operand.depth)]
         pitch = context.size(matrix.dims[1].stride, "pitch", "i64")
         scope.emit(f"tile.copy<{number}>(stage, {corner}, {pitch}, {first}, {sizes[0]}, k0, {sizes[1]});")
 
 
 def _read(scope: Scope, number: int, operand: Operand, first: str, as_value: bool) -> None:
-    """Or as an address. Holding those costs `fma` a sixth of its speed, and gains `mma` more."""
+    """Gives the tile each element's value, or else its address. Addresses make `mma` faster, and `fma` slower."""
     context, load, name = scope.context, operand.load, variable_of(operand.across).name
     inner = Scope(context, scope, {variable_of(operand.across): name, variable_of(operand.depth): "k"})
     with scope.block(f"tile.fill<{number}>([&](int line, int step)", inner):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fusecache.ir.expr import Expr, ceil_div, linearize, product
 from fusecache.lower.matrices import runs_along
 from fusecache.lower.nests import Nest
-from fusecache.lower.repack import LINE
+from fusecache.lower.repack import ALIGNED_ELEMENTS
 from fusecache.lower.segments import Segment
 from fusecache.lower.values import Load, extent_of
 from fusecache.runtime.dtypes import DType
@@ -50,18 +50,18 @@ def turnable(segment: Segment) -> list[int]:
 
 
 def are_aligned(segment: Segment, sizes: Mapping[str, int]) -> bool:
-    """Whether each operand, in a contiguous tensor of these sizes, is made of rows that start at whole lines."""
+    """Whether each operand, in a contiguous tensor of these sizes, has rows that start at multiples of 16 bytes."""
     for load in (operand.load for operand in operands(segment.nests[0])):
         strides = linearize(load.index, load.buffer.shape).by_varying_part()
         inner = next((atoms for atoms, stride in strides.items() if atoms and stride == 1), None)
         others = {atoms: value_at(stride, sizes) for atoms, stride in strides.items() if atoms != inner}
-        if not inner or any(stride % LINE or (atoms and stride < 0) for atoms, stride in others.items()):
+        if not inner or any(stride % ALIGNED_ELEMENTS or (atoms and stride < 0) for atoms, stride in others.items()):
             return False
     return True
 
 
 def has_expanded_operand(segment: Segment) -> Formula:
-    """Whether the call gives one a stride of 0."""
+    """Whether the call gives one a stride of 0. Plain False if all are in the workspace."""
     buffers = dict.fromkeys(operand.load.buffer for operand in operands(segment.nests[0]))
     strides = [f"{one.name}.stride{dim}" for one in buffers if not one.workspace for dim in range(len(one.shape))]
     return bool(strides) and ("any", *(("eq", stride, 0) for stride in strides))

@@ -73,6 +73,7 @@ def for_turned(segment: Segment) -> Schedule:
 
 
 def fallback(segment: Segment) -> Schedule:
+    """It runs with one stage, but a tuning record can name no fewer than two."""
     return Schedule(NAME, 1, height=64, width=128 // len(segment.nests[0].dots), stages=2, peel=True)
 
 
