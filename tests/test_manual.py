@@ -94,7 +94,7 @@ def test_a_new_family_is_one_folder_and_one_entry(tmp_path):
 
     def output_of(command):
         arguments = [sys.executable, "-m", "fusecache", *command.split()]
-        environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
         return subprocess.run(arguments, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, check=True).stdout
 
     assert b"1. creation threads=64" in output_of("explain k.toml --size n=1000")

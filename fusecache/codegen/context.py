@@ -7,15 +7,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from fusecache.core.dtypes import DTYPES, F32
+from fusecache.core.dtypes import DTYPES
 from fusecache.core.formula import Formula, evaluate, names_in
 from fusecache.ir.dag import postorder
 from fusecache.ir.expr import ZERO, Expr, Var, apply, magnitude, never_negative, product, recombine
 from fusecache.ir.graph import Buffer
-from fusecache.ir.ops import OPS
-from fusecache.lower.values import Compute, Indexed, Load, Parameter, Store, Value
+from fusecache.lower.values import Indexed, Load, Parameter, Store, Value
 
 from .layout import Layout
+from .precision import Precision
 
 # Leaves room below 2^31 for the threads of a last, partly filled block.
 _LARGEST_NARROW_INDEX = 2**31 - 2**20
@@ -48,23 +48,17 @@ class Context:
         self._shared_slots = 0
         self._written: set[Buffer] = set()
         self.uses: Counter[Value] = Counter()
-        self._exact: set[Value] = set()
+        self.precision = Precision()
         self.analyse(stores)
 
     def analyse(self, stores: Iterable[Store]) -> None:
-        """Counts the uses of each value, and finds those whose last bit can show in a result."""
-        for value in reversed(postorder(stores)):
+        """Takes note of all that these stores are made from."""
+        stores = list(stores)
+        self.precision.analyse(stores)
+        self._written.update(store.buffer for store in stores)
+        for value in postorder(stores):
             self.uses.update(value.inputs())
             self._most_axes = max(self._most_axes, len(value.axes))
-            if isinstance(value, Store):
-                self._written.add(value.buffer)
-                shows = not value.buffer.dtype.is_narrow
-            elif isinstance(value, Compute):
-                shows = OPS[value.op].steps or (value in self._exact and not value.op.startswith("round_"))
-            else:
-                shows = value in self._exact
-            if shows:
-                self._exact.update(value.args)
 
     def is_stream(self, access: Load | Store) -> bool:
         """Whether it passes through once, as weights and partial results do not."""
@@ -74,10 +68,6 @@ class Context:
     def cache_hint(self, access: Load | Store) -> str:
         """The last template argument of an access."""
         return ", fc::kEvict" if self._evicts and self.is_stream(access) else ""
-
-    def may_approximate(self, value: Value) -> bool:
-        """Whether the value reaches memory only through a rounding to a narrow float, which hides two ulps of f32."""
-        return value.dtype == F32 and value not in self._exact
 
     def name(self, stem: str) -> str:
         """A new C++ name. A stem that comes from a spec must have gone through `identifier` and got a suffix."""

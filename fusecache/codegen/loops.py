@@ -46,6 +46,12 @@ def times(text: str, factor: object) -> str:
     return text if str(factor) == "1" else f"({text}) * {factor}" if "+" in text else f"{text} * {factor}"
 
 
+def quotient(scope: Scope, dividend: str, divisor: Expr) -> str:
+    if divisor.constant is None:
+        return f"fc::quotient({dividend}, {scope.context.divisor(divisor)})"
+    return f"fc::quotient<i32>({dividend}, {divisor})"
+
+
 def end_of(context: Context, extent: Expr, reach: Expr, stem: str) -> str:
     """What to test positions against, or "" if `extent` is a whole number of `reach`."""
     return "" if extent % reach == 0 else context.size(extent, stem)

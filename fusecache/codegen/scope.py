@@ -62,7 +62,7 @@ def _as_index(value: Value, depth: int = 4) -> Expr | None:
         return lift(int(value.value)) if abs(value.value) < 1 << 20 else None
     if isinstance(value, Position):
         (index,) = value.index
-        return index if len(index.terms) == 1 and index.atom is not None else None
+        return index if all(abs(coefficient) < 1 << 20 for coefficient in index.terms.values()) else None
     if isinstance(value, Compute) and value.op in ("add", "sub"):
         a, b = (_as_index(arg, depth - 1) for arg in value.args)
         return None if a is None or b is None else a + b if value.op == "add" else a - b
@@ -78,6 +78,15 @@ def _is_often_zero(value: Value, depth: int = 3) -> bool:
     if value.op == "cast":
         return value.args[0].dtype == BOOL
     return value.op == "mul" and any(_is_often_zero(arg, depth - 1) for arg in value.args)
+
+
+def _is_a_fraction(value: Value) -> bool:
+    """Whether it is `exp(-abs(x))`, as in `logsigmoid` and `logaddexp`, and so between 0 and 1."""
+    for ops in (("exp", "exp2"), ("neg",), ("abs",)):
+        if not (isinstance(value, Compute) and value.op in ops):
+            return False
+        value = value.args[0]
+    return True
 
 
 def conjunction(*conditions: str) -> str:
@@ -208,10 +217,12 @@ class Scope:
         if len(known) == len(indices) and value.op != "signbit" and any(index.varies for index in known):
             args = [self.index(index) for index in known]  # in 32 bits, which is much faster
         template = op.cuda if operand.is_float else op.cuda_int or op.cuda
-        if value.op in ("div", "reciprocal") and self.context.may_approximate(value):
+        if value.op in ("div", "reciprocal") and self.context.precision.may_approximate(value):
             template = "fc::divide_approx({0}, {1})" if value.op == "div" else "fc::divide_approx(1.0f, {0})"
         elif value.op == "div" and operand == F32 and _is_often_zero(value.args[0]):
             template = "fc::divide_sparse({0}, {1})"
+        elif value.op == "log1p" and operand == F32 and _is_a_fraction(value.args[0]):
+            template = "fc::log1p_of_fraction({0})"
         if template == "{0}":
             return args[0]
         if template.startswith(("fc::", "{type}")) or template.split("{")[0].isidentifier():

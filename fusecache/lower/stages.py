@@ -7,23 +7,27 @@ another's results, or a product of computed operands, starts a new one.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from fusecache.core.chips import H100
 from fusecache.ir import graph
 from fusecache.ir.algorithms import Algorithm
 from fusecache.ir.dag import postorder
-from fusecache.ir.expr import product
+from fusecache.ir.expr import Shape, product
 from fusecache.ir.graph import Node
+from fusecache.ir.lens import coordinates
 from fusecache.ir.program import Program
 
 from .cost import CLEAR_GAIN, RANDOM_INSTRUCTIONS, Work, instructions_of, large_call
 from .nests import GROUP_SIZES
+from .pieces import LONGEST_UNROLLED
 from .pull import is_along_rows, is_unrolled, reduced_extent
 
 # Later launches are better served by storing a later value, so only so many count for this one.
 _HORIZON = 3
+_VECTOR_BYTES = 16
+_LOOKUP_INSTRUCTIONS = 12  # with the test of the index, and the wait for it
 
 
 class Stage(NamedTuple):
@@ -93,7 +97,51 @@ def worth_storing(program: Program, stages: dict[Node, Stage]) -> dict[Node, str
             node, 1, stored, stages[node]
         ):
             stored[node] = "a later launch needs it, and would read more to compute it from a scan's results"
-    return stored
+    return stored | _costly_row_values(nodes, stages, launches, stored)
+
+
+def _costly_row_values(
+    nodes: list[Node], stages: dict[Node, Stage], launches: Mapping[Node, set[int]], stored: Collection[Node]
+) -> dict[Node, str]:
+    """Without a reduction a thread takes a vector and not a row, so each computes again what the row has in common."""
+    reduced = set(postorder(arg for node in nodes if is_loop(node) for arg in node.args))
+    spread: defaultdict[tuple[Shape, int], list[Node]] = defaultdict(list)
+    for node in nodes:
+        if _repeats_along_rows(node) and not stages[node].loops and node not in reduced:
+            spread[node.shape, min(launches[node])].append(node.args[0])
+
+    def is_read(node: Node) -> bool:
+        return isinstance(node, graph.Input) or is_loop(node) or node in stored
+
+    reasons: dict[Node, str] = {}
+    for (shape, _), values in spread.items():
+        own = [node for node in nodes if node.shape == shape]
+        if any(stages[node].loops for node in own):
+            continue
+        values = [value for value in values if not is_read(value) and _varies(value)]
+        sizes = large_call(shape)
+        elements, read = sizes.count(shape), postorder(own, is_read)
+        moved = sum(sizes.count(one.shape) * graph.storage_dtype(one).size for one in read if is_read(one))
+        width = min(graph.storage_dtype(one).size for one in own if one.dtype.is_float or one is own[-1])
+        each = sum(map(_instructions, own))
+        common = sum(_instructions(one) for one in postorder(values, is_read) if one.shape)
+        once = Work(moved + elements * width, 0, elements * each)
+        again = once._replace(instructions=elements * (each + common * width / _VECTOR_BYTES))
+        if once.microseconds + H100.launch_microseconds < CLEAR_GAIN * again.microseconds:
+            reasons |= dict.fromkeys(values, "a whole row shares it, and it takes longer to compute than to read")
+    return reasons
+
+
+def _repeats_along_rows(node: Node) -> bool:
+    if not isinstance(node, graph.View) or len(node.args) > 1 or len(node.shape) < 2:
+        return False
+    last, length = coordinates(node.shape)[-1], node.shape[-1].constant
+    is_long = length is None or length > LONGEST_UNROLLED
+    return is_long and all(last.atom not in index.variables for index in node.index)
+
+
+def _varies(node: Node) -> bool:
+    return isinstance(node, graph.Elementwise) and product(node.shape) != 1
 
 
 def _ends_a_scan(node: Node, stage: Stage, users: set[Node], launches: set[int]) -> bool:
@@ -130,4 +178,6 @@ def _storing_pays(node: Node, launches: int, stored: Collection[Node], stage: St
 def _instructions(node: Node) -> int:
     if isinstance(node, graph.Elementwise):
         return instructions_of(node.op, node.args[-1].dtype)
+    if isinstance(node, graph.View) and len(node.args) > 1:
+        return _LOOKUP_INSTRUCTIONS
     return RANDOM_INSTRUCTIONS if isinstance(node, graph.Uniform) else 0

@@ -66,6 +66,8 @@ def _trial(entry, sample, stage, named):
         results = _pytorch(entry, sample)
     except Exception as error:
         return Outcome(SKIPPED, f"PyTorch raises {type(error).__name__}")
+    if any(isinstance(result, torch.Tensor) and result.is_cuda for result in results):
+        return Outcome(SKIPPED, "it moves its operand to another device")
     if not results or not all(isinstance(result, torch.Tensor) for result in results):
         return Outcome(REFUSED, "it gives no tensor")
     spec = None

@@ -111,6 +111,15 @@ FC_FUNCTION f64 exp_of_negative(f64 x) { return exp(x); }
 FC_FUNCTION f32 sigmoid(f32 x) { return reciprocal_approx(1.0f + exp2_approx(x * -1.44269504f)); }
 FC_FUNCTION f64 sigmoid(f64 x) { return 1.0 / (1.0 + exp(-x)); }
 
+// For x from 0 to 1: a minimax fit of (log(1 + x) - x) / x^2. The result is within 1.3 * 2^-23, relative.
+FC_FUNCTION f32 log1p_of_fraction(f32 x) {
+  constexpr f32 terms[] = {-0.0300658122f, 0.0792045668f, -0.137538046f, 0.191536561f, -0.248571634f, 0.33321324f, -0.499996483f};
+  f32 sum = 0.00536482967f;
+#pragma unroll
+  for (int i = 0; i < 7; ++i) sum = sum * x + terms[i];
+  return sum * x * x + x;
+}
+
 FC_FUNCTION i32 flip_negative(i32 bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
 FC_FUNCTION i32 to_ordered(f32 x) { return x != x ? 0x7fffffff : flip_negative(i32(bits_of(x))); }
 FC_FUNCTION f32 from_ordered(i32 key) { return as_f32(u32(flip_negative(key))); }

@@ -124,7 +124,8 @@ class ColumnScheduler(Scheduler[ColumnSchedule]):
             return minimum(power_of_two_above(lift(_THREADS_TO_FILL) // vectors), threads // WARP)
         in_a_line = ceil_div(self.nest.shape[-1], schedule.vector) if self.nest.shape else lift(1)
         width = minimum(in_a_line, maximum(vectors // _FEWEST_BLOCKS, 2))
-        return threads // minimum(power_of_two_above(width), _NARROWEST)
+        narrowest = _NARROWEST * (4 if schedule.vector == 1 else 2 if schedule.vector == 2 else 1)
+        return threads // minimum(power_of_two_above(width), min(narrowest, schedule.threads))
 
     def emit(self, scope: Scope, nest: Nest, schedule: ColumnSchedule, block: ThreadBlock) -> Expr:
         if not nest.reductions:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from fusecache.codegen.elements import fitted_vector, natural_vector, store_vector
 from fusecache.codegen.invariants import hoisted
-from fusecache.codegen.loops import ThreadBlock, elements_along, times
+from fusecache.codegen.loops import ThreadBlock, elements_along, quotient, times
 from fusecache.codegen.scope import Scope
 from fusecache.codegen.sweep import Chunks, Sweep
 from fusecache.codegen.windows import fetch_windows
@@ -103,8 +103,8 @@ def _emit(scope: Scope, tiling: Tiling, schedule: LinesSchedule, block: ThreadBl
     threads = extent_of(tiling.outer) * bands * vectors
     thread = scope.declare(type, "thread", f"{times(block.number, schedule.threads)} + threadIdx.x")
     scope.emit("return;", f"{thread} >= {context.size(threads, 'count')}")
-    band = scope.declare(type, "band", _quotient(scope, thread, vectors))
-    scope.emit(f"const {type} outer = {_quotient(scope, band, bands)};")
+    band = scope.declare(type, "band", quotient(scope, thread, vectors))
+    scope.emit(f"const {type} outer = {quotient(scope, band, bands)};")
     scope.emit(f"const {type} down0 = ({band} - outer * {context.size(bands, 'bands')}) * {lines};")
     scope.emit(f"const {type} across = ({thread} - {band} * {context.size(vectors, 'vectors')}) * {vector};")
     scope.axes |= {variable_of(index): variable_of(index).name for index in (tiling.outer, tiling.across) if index != 0}
@@ -120,9 +120,3 @@ def _emit(scope: Scope, tiling: Tiling, schedule: LinesSchedule, block: ThreadBl
     sweep.skips = False  # so that the compiler finds what the lines have in common
     sweep.store(dict.fromkeys(tiling.stores, 1))
     return ceil_div(threads, schedule.threads)
-
-
-def _quotient(scope: Scope, dividend: str, divisor: Expr) -> str:
-    if divisor.constant is None:
-        return f"fc::quotient({dividend}, {scope.context.divisor(divisor)})"
-    return f"fc::quotient<i32>({dividend}, {divisor})"

@@ -8,17 +8,17 @@ rectangle of such tiles.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fusecache.codegen.elements import fitted_vector, natural_vector
 from fusecache.codegen.layout import Layout
-from fusecache.codegen.loops import ThreadBlock, elements_along, times
+from fusecache.codegen.loops import ThreadBlock, elements_along, quotient, times
 from fusecache.codegen.scope import Scope
 from fusecache.codegen.statements import Line
 from fusecache.codegen.sweep import Chunks, Sweep
 from fusecache.core.chips import WARP
-from fusecache.ir.expr import Expr, ceil_div
+from fusecache.ir.expr import Expr, ceil_div, maximum
 from fusecache.lower.cost import step_of
 from fusecache.lower.nests import Nest
 from fusecache.lower.tiling import Tiling
@@ -53,9 +53,10 @@ class TransposeSchedule(Schedule):
     prefetch: bool = knob(False)  # a load brings the rest of its line into the L2 cache
     # No knob: the side, if any, whose length is not whole vectors. Lanes run along it, with an element each.
     ragged: str = ""
+    is_packed: bool = False  # no knob: a block takes consecutive tiles, since a rectangle would be mostly empty
 
     def __str__(self) -> str:
-        return super().__str__() + (self.ragged and f" ragged {self.ragged}")
+        return super().__str__() + (self.ragged and f" ragged {self.ragged}") + (" packed" if self.is_packed else "")
 
 
 def transposing(nest: Nest) -> Tiling | None:
@@ -77,11 +78,16 @@ class TransposeScheduler(Scheduler[TransposeSchedule]):
     def defaults(self, peel: bool) -> list[Option]:
         tiling = transposing(self.nest)
         assert tiling is not None
-        suits = tuple(("ge", extent_of(side).formula(), _SHORTEST_SIDE) for side in (tiling.down, tiling.across))
-        return [Option(TransposeSchedule(_widest(self.nest), prefetch=True), suits)]
+        plain = TransposeSchedule(_widest(self.nest), prefetch=True)
+        height, width = extent_of(tiling.down), extent_of(tiling.across)
+        suits = tuple(("ge", side.formula(), _SHORTEST_SIDE) for side in (height, width))
+        reach = plain.vector * plain.threads_down
+        covered = ceil_div(height, reach) * ceil_div(width, reach) * reach**2
+        is_sparse = ("gt", covered.formula(), (2 * height * width).formula())
+        return [Option(replace(plain, is_packed=True), (*suits, is_sparse)), Option(plain, suits)]
 
     def for_short_rows(self) -> list[tuple[Option, Layout]]:
-        ((plain, suits, _, _),) = self.defaults(peel=False)
+        plain, suits, _, _ = self.defaults(peel=False)[-1]
         ragged = (TransposeSchedule(_widest(self.nest), ragged=side) for side in ("across", "down"))
         return [(Option(one, suits), Layout.FLAT) for one in (plain, *ragged)]
 
@@ -102,6 +108,8 @@ class TransposeScheduler(Scheduler[TransposeSchedule]):
         if tiling := transposing(nest):
             if schedule.ragged:
                 return _emit_ragged(scope, tiling, schedule, block.number)
+            if schedule.is_packed:
+                return _emit_packed(scope, tiling, schedule, block.number)
             return _emit(scope, tiling, schedule, block.number, "threadIdx.x")
         return emit_pointwise(scope, nest, VectorSchedule(natural_vector(nest)), block, peel=False)
 
@@ -154,13 +162,41 @@ def _emit(scope: Scope, tiling: Tiling, schedule: TransposeSchedule, number: str
     scope.emit(f"const {type} down0 = {times(places[down], tall)};")
     scope.emit(f"const {type} across = {times(places[across], wide)};")
     scope.emit("return;", f"down0 >= {context.size(height, 'height')} || across >= {context.size(width, 'width')}")
+    _move_tile(scope, tiling, schedule)
+    return extent_of(tiling.outer) * down.blocks * across.blocks
+
+
+def _emit_packed(scope: Scope, tiling: Tiling, schedule: TransposeSchedule, number: str) -> Expr:
+    """Threads run down a band of 4 to 7 tiles, then across it, then on to the next band."""
+    context, type = scope.context, scope.context.index_type
+    context.analyse(tiling.stores)
+    height, width = extent_of(tiling.down), extent_of(tiling.across)
+    tall, wide = (fitted_vector(schedule.vector, [side]) for side in (height, width))
+    bands, columns = maximum(height // tall // 4, 1), ceil_div(width, wide)
+    in_band = ceil_div(ceil_div(height, tall), bands)
+    threads = extent_of(tiling.outer) * bands * columns * in_band
+    thread = scope.declare(type, "thread", f"{times(number, schedule.threads)} + threadIdx.x")
+    scope.emit("return;", f"{thread} >= {context.size(threads, 'count')}")
+    column = scope.declare(type, "column", quotient(scope, thread, in_band))
+    band = scope.declare(type, "band", quotient(scope, column, columns))
+    scope.emit(f"const {type} outer = {quotient(scope, band, bands)};")
+    first = f"({band} - outer * {context.size(bands, 'bands')} - {column}) * {context.size(in_band, 'in_band')}"
+    scope.emit(f"const {type} down0 = ({first} + {thread}) * {tall};")
+    scope.emit(f"const {type} across = ({column} - {band} * {context.size(columns, 'columns')}) * {wide};")
+    scope.emit("return;", f"down0 >= {context.size(height, 'height')}")
+    _move_tile(scope, tiling, schedule)
+    return ceil_div(threads, schedule.threads)
+
+
+def _move_tile(scope: Scope, tiling: Tiling, schedule: TransposeSchedule) -> None:
+    """The tile at `outer`, `down0` and `across`."""
+    tall, wide = (fitted_vector(schedule.vector, [extent_of(side)]) for side in (tiling.down, tiling.across))
     scope.axes |= {variable_of(index): variable_of(index).name for index in (tiling.outer, tiling.across) if index != 0}
     chunks = Chunks(variable_of(tiling.down), tall, "down0 + u")
-    sweep = Sweep(scope, chunks, elements_along(context, tiling.across, wide))
-    sweep.crosswise = elements_along(context, tiling.down, tall)
+    sweep = Sweep(scope, chunks, elements_along(scope.context, tiling.across, wide))
+    sweep.crosswise = elements_along(scope.context, tiling.down, tall)
     sweep.crosswise_hint = ", fc::kWithNeighbours" if schedule.prefetch else ""
     sweep.store(dict.fromkeys(tiling.stores, 1))
-    return extent_of(tiling.outer) * down.blocks * across.blocks
 
 
 def _emit_ragged(scope: Scope, tiling: Tiling, schedule: TransposeSchedule, number: str) -> Expr:
