@@ -38,8 +38,9 @@ class PointwiseScheduler(Scheduler[PointwiseSchedule]):
 
     def defaults(self, peel: bool) -> list[Option]:
         vector, unroll = store_vector(self.nest), 2 if len(streams(self.nest)) <= 2 else 1
-        if peel:
-            return [Option(PointwiseSchedule(natural_vector(self.nest), unroll, 128, peel=True))]
+        if peel:  # single elements of 32 bits reach the memory floor, and need no shifting
+            shape = (1, 8) if natural_vector(self.nest) <= 4 else (natural_vector(self.nest), unroll)
+            return [Option(PointwiseSchedule(*shape, 128, peel=True))]
         # A small launch ends with its slowest thread, so each should do little.
         is_small = ("le", sum((nest.rows for nest in self.segment.nests), ZERO).formula(), _SMALL)
         small = [Option(PointwiseSchedule(vector // 2, 1, 128), (is_small,))] if vector > 4 else []

@@ -69,7 +69,16 @@ class ColumnScheduler(Scheduler[ColumnSchedule]):
             is_busy = len(self.nest.reductions) > 2 and vector > 4
             short = ColumnSchedule(*((vector // 2, 16) if is_busy else (vector, 8)), 256, resident=True)
             options[:0] = [Option(short, (("le", self._longest.formula(), 256),)), Option(replace(short, threads=512))]
-        return options
+        return [*self._for_ragged_rows(vector), *options]
+
+    def _for_ragged_rows(self, vector: int) -> list[Option]:
+        """For rows that are not whole vectors. What these leave, the general code takes."""
+        length = self.nest.shape[-1]
+        is_ragged = ("ne", (length % vector).formula(), 0)
+        if self._may_stay:
+            return [Option(ColumnSchedule(1, 16, 512, resident=True), (is_ragged,))]
+        has_pairs = ("eq", (length % 2).formula(), 0)
+        return [Option(ColumnSchedule(2, 4, 256), (is_ragged, has_pairs))] if vector > 4 else []
 
     def candidates(self, sizes: Mapping[str, int], peel: bool) -> list[ColumnSchedule]:
         if self.target.batch_invariant:

@@ -16,12 +16,13 @@ from fusecache.codegen.loops import ThreadBlock
 from fusecache.codegen.scope import Scope
 from fusecache.core.formula import Formula
 from fusecache.ir.expr import Expr
+from fusecache.ir.ops import OPS
 from fusecache.lower.carry import parts_of
 from fusecache.lower.cost import WIDEST_HALO, blocks_to_saturate, neighbourhoods, spread_along
 from fusecache.lower.nests import Nest, col_axis, row_axis
 from fusecache.lower.online import has_online_form, in_fewer_passes
 from fusecache.lower.segments import Segment
-from fusecache.lower.values import Load, values_of, variable_of
+from fusecache.lower.values import Compute, Load, values_of, variable_of
 
 from ..family import Launch, Scheduler, Target
 from ..schedule import Option, Schedule
@@ -61,10 +62,12 @@ class RowScheduler(Scheduler[RowSchedule]):
         online, has_weights, options = has_online_form(nest), _has_weights(nest), []
         streamed = replace(plain, unroll=2 if peel else 4, threads=256, online=online)
         if _has_one_pass(nest):
+            if peel and plain.vector <= 4:  # in a short row, single wide elements cost less than two partial vectors
+                options.append(Option(RowSchedule(1, 8, 256, online=online), up_to(512)))
             if online and not peel:
                 options.append(Option(replace(streamed, online=False, resident=True), up_to(256)))
             if self._may_span_blocks and not peel and not self._totals_parts():
-                few = ("lt", nest.rows.formula(), 2 * blocks_to_saturate(streamed.threads * 64))
+                few = ("lt", nest.rows.formula(), self._enough_blocks(streamed.threads))
                 is_long = ("ge", longest(nest).formula(), 4096 * plain.vector)
                 options.append(Option(replace(streamed, threads=1024, cluster=8), (few, is_long)))
             return [*options, Option(streamed)]
@@ -72,6 +75,9 @@ class RowScheduler(Scheduler[RowSchedule]):
         if not peel:
             options.append(Option(replace(resident, unroll=2), up_to(512)))
         elif len(self.segment.nests) == 1:
+            if plain.vector == 8:
+                has_halves = ("eq", (longest(nest) % 8).formula(), 4)
+                options.append(Option(replace(resident, vector=4, peel=False), (has_halves, *up_to(256))))
             # Peeled vectors take many registers and compile slowly, so a thread has fewer if it reads several tensors.
             unroll = 3 if sum(isinstance(access, Load) for access in streams(nest)) == 1 else 2
             options.append(Option(replace(resident, unroll=unroll), up_to(768)))
@@ -83,12 +89,20 @@ class RowScheduler(Scheduler[RowSchedule]):
         if not peel:
             options.append(Option(replace(resident, threads=256, cluster=8, online=online), up_to(8192)))
         # Several blocks must fit on a multiprocessor, so that one's loads overlap another's arithmetic.
-        threads = (512 if has_weights and not peel else 256) // min(len(staged_loads(nest)), 2)
+        has_narrow_pair = len(staged_loads(nest)) > 1 and plain.vector > 4
+        threads = (512 if has_weights and not peel else 256) // (2 if has_narrow_pair else 1)
         cluster = 8 if peel or exchange_bytes > _MOST_EXCHANGE_BYTES // 2 else 16
         staged = replace(plain, unroll=8, threads=threads, staged=True, cluster=cluster, online=online)
         # The larger cluster is for smaller blocks. Few of them fit on a GPU if each fills a multiprocessor.
         suits = tuple(self.needs(replace(staged, cluster=8))) if cluster > 8 else ()
         return [*options, Option(staged, suits), Option(streamed, is_rare=True)]
+
+    def _enough_blocks(self, threads: int) -> int:
+        """To keep memory busy, or for costly terms to fill every multiprocessor."""
+        terms = values_of(in_fewer_passes(self.nest).reductions, Compute)
+        if any(OPS[term.op].costly and len(term.axes) > 1 for term in terms):
+            return self.chip.multiprocessors * self.chip.threads_per_multiprocessor // threads
+        return 2 * blocks_to_saturate(threads * 64)
 
     def _totals_parts(self) -> bool:
         return all(access.buffer.workspace for access in streams(self.nest))
