@@ -32,7 +32,8 @@ def assert_right(spec, sizes, shows, variant="", spoil=None):
         for step in chosen.steps:
             options = step.scheduling.candidates(sizes) if turn > 1 else []
             others = step.vectorized(generator.choice(options), True) if options else []
-            choices.append(next((one for one in (*others, *step.choices) if hold(one.needs, names)), None))
+            own = sorted(step.choices, key=lambda one: shows not in one.code.label)
+            choices.append(next((one for one in (*others, *own) if hold(one.needs, names)), None))
         if all(choices):
             labels |= {choice.code.label for choice in choices}
             kernel = in_memory([forced(spec, case, chosen, choices)], ARCH)[spec.name]
@@ -71,6 +72,14 @@ SPLIT = "split over the grid"
         ("alibi_softmax", {"b": 2, "h": 3, "s": 40}, "resident", ""),
         ("render_rays", {"r": 5, "s": 24}, "scan", ""),
         ("scatter_messages", {"n": 9, "d": 96, "e": 50}, "strip=32", ""),
+        ("unpatchify", {"b": 2, "h": 3, "w": 12, "c": 16}, "packed", ""),
+        ("triangle_gates", {"n": 12, "c": 88}, "packed", ""),
+        ("attentive_pooling", {"b": 2, "c": 3, "t": 300}, "row vector=4", ""),
+        ("sparse_terms", {"b": 2, "t": 9, "v": 70}, "column vector=2", ""),
+        ("video_rms_norm", {"b": 2, "c": 20, "t": 1, "h": 3, "w": 7}, "column vector=1 unroll=16", ""),
+        ("wavenet_gate", {"b": 2, "c": 3, "t": 101}, "pointwise vector=1 unroll=8", ""),
+        ("edge_features", {"n": 9, "e": 30, "k": 50}, "any row length", ""),
+        ("pairwise_sigmoid_loss", {"n": 200}, "row vector=8", SPLIT),
         ("tall_gram", {"t": 700, "m": 64, "n": 64}, "column", "K split over the grid"),
     ],
     ids=lambda value: value if isinstance(value, str) and value in FUSIONS else "",

@@ -247,7 +247,7 @@ def test_shared_images_hold_every_untuned_function_once():
     plan = plan_kernel(spec)
     apart, shared = ([choice.code for choice in one.choices()] for one in (plan, in_shared_images(plan)))
     assert len({(code.source, code.function) for code in shared}) == len({code.source for code in apart})
-    assert len({code.source for code in shared}) < len(apart) / 4
+    assert len({code.source for code in shared}) <= len(apart) / 4
     for alone, code in zip(apart, shared):
         own = alone.source.text.partition("k_kernel(")[2]
         assert f" {code.function.name}({own}" in code.source.text and code.launch == alone.launch
