@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fusecache.core.dtypes import DTYPES
 from fusecache.core.formula import Formula, evaluate, names_in
 from fusecache.ir.dag import postorder
-from fusecache.ir.expr import ZERO, Expr, Var, apply, magnitude, never_negative, product, recombine
+from fusecache.ir.expr import ONE, ZERO, Expr, Var, apply, magnitude, never_negative, product, recombine
 from fusecache.ir.graph import Buffer
 from fusecache.lower.values import Indexed, Load, Parameter, Store, Value
 
@@ -49,14 +49,16 @@ class Context:
         self._written: set[Buffer] = set()
         self.uses: Counter[Value] = Counter()
         self.precision = Precision()
+        # Tensors that may have any strides, whatever the layout, each with the one dim that must be contiguous.
+        self.strided: dict[Buffer, int | None] = {}
         self.analyse(stores)
 
-    def analyse(self, stores: Iterable[Store]) -> None:
-        """Takes note of all that these stores are made from."""
-        stores = list(stores)
-        self.precision.analyse(stores)
-        self._written.update(store.buffer for store in stores)
-        for value in postorder(stores):
+    def analyse(self, roots: Iterable[Value]) -> None:
+        """Takes note of all that these stores or operands are made from."""
+        roots = list(roots)
+        self.precision.analyse(roots)
+        self._written.update(store.buffer for store in roots if isinstance(store, Store))
+        for value in postorder(roots):
             self.uses.update(value.inputs())
             self._most_axes = max(self._most_axes, len(value.axes))
 
@@ -131,7 +133,7 @@ class Context:
 
     def span(self, buffer: Buffer) -> str:
         """How many elements from its pointer on are sure to be the buffer's memory. A stride may be negative."""
-        pairs = zip(buffer.shape, self.layout.strides(buffer)[0])
+        pairs = zip(buffer.shape, self._strides(buffer)[0])
         reaches = [("max", ((size - 1) * stride).formula(), 0) for size, stride in pairs]
         span = ("mul", ("add", 1, *reaches), ("min", product(buffer.shape).formula(), 1))
         return self._parameter("i64", f"{identifier(buffer.name)}_span", ("size", "i64", span))
@@ -147,9 +149,18 @@ class Context:
         if self.layout is not Layout.GENERAL and not never_negative(_LARGEST_NARROW_INDEX - largest):
             self.guards[("le", largest.formula(), _LARGEST_NARROW_INDEX)] = None
 
+    def _strides(self, buffer: Buffer) -> tuple[list[Expr], list[Formula]]:
+        if buffer not in self.strided or self.layout is Layout.GENERAL:
+            return self.layout.strides(buffer)
+        strides, guards = Layout.STRIDED.strides(buffer)
+        if (dim := self.strided[buffer]) is not None:
+            guards.append(("eq", strides[dim].formula(), 1))
+            strides[dim] = ONE
+        return strides, guards
+
     def offset(self, access: Load | Store) -> Expr:
         """Where an access is in its buffer, in elements, without the part of strided leading dims."""
-        strides, guards = self.layout.strides(access.buffer)
+        strides, guards = self._strides(access.buffer)
         self.require(*guards)
         terms = [index * stride for index, stride in zip(access.index, strides)]
         return recombine(sum(terms[self.has_strided_leading_dims(access) :], ZERO))

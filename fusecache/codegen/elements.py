@@ -17,6 +17,8 @@ from fusecache.lower.cost import neighbourhoods, step_of
 from fusecache.lower.nests import Nest
 from fusecache.lower.values import Compute, GroupReduction, Indexed, Load, Store, Test, Value, values_of
 
+from .context import Context
+
 VECTOR_BYTES = 16  # the widest access
 
 
@@ -103,6 +105,17 @@ class Elements:
         trial = Elements(self.axis, self.count, None if self._guards is None else {}, self.aligned)
         trial._uniform, trial.guards_indices = self._uniform, self.guards_indices
         return all(elements.step(index) == 0 for elements in (trial, self) for index in value.expressions())
+
+
+def access_width(context: Context, access: Load | Store, offset: Expr, elements: Elements, count: int) -> int:
+    """How many of `count` elements from `offset` on one instruction can move. The kernel takes on its guards."""
+    buffer = access.buffer
+    width = min(count & -count, VECTOR_BYTES // buffer.dtype.size)
+    while not elements.require_multiples([offset], width):
+        width //= 2
+    if width > 1 and not buffer.workspace:
+        context.require(("eq", ("mod", f"{buffer.name}.address", width * buffer.dtype.size), 0))
+    return width
 
 
 @functools.lru_cache(maxsize=256)

@@ -19,8 +19,8 @@ class Precision:
         self._deciding: set[Value] = set()  # a comparison or a rounding to an integer depends on them
         self._showing: set[Value] = set()  # they reach a wide result through exact steps alone
 
-    def analyse(self, stores: Iterable[Store]) -> None:
-        for value in reversed(postorder(stores)):
+    def analyse(self, roots: Iterable[Value]) -> None:
+        for value in reversed(postorder(roots)):
             op = value.op if isinstance(value, Compute) else ""
             if op.startswith("round_"):
                 continue  # a narrow float hides two ulps of f32

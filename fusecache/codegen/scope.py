@@ -12,7 +12,7 @@ from fusecache.core.dtypes import BOOL, F32, F64, I64, DType
 from fusecache.ir.dag import postorder
 from fusecache.ir.expr import Apply, Atom, Expr, Var, lift, never_negative
 from fusecache.ir.ops import OPS
-from fusecache.lower.values import Compute, Literal, Load, Parameter, Position, Random, Store, Test, Value
+from fusecache.lower.values import Compute, Literal, Load, Lookup, Parameter, Position, Random, Store, Test, Value
 
 from .context import Context, identifier
 from .statements import Block, Later, Line, Statement
@@ -118,6 +118,12 @@ class Scope:
     def child(self, axes: Mapping[Var | None, str] | None = None, live: str = "") -> Scope:
         return Scope(self.context, self, axes, live)
 
+    def with_axes(self, axes: Mapping[Var | None, str], within: Scope | None = None) -> Scope:
+        """A child with no braces of its own. Its statements go straight into this block, or into `within`."""
+        child = self.child(axes)
+        child.statements = (within or self).statements
+        return child
+
     def emit(self, text: str, condition: str = "") -> None:
         self.statements.append(Line(text, condition))
 
@@ -192,7 +198,7 @@ class Scope:
             return Code(self.context.number(value))
         code = self._expression(value)
         is_simple = not value.label and self.context.uses[value] <= 1 and len(code.text) <= _LONGEST_INLINE
-        if is_simple and not isinstance(value, Load):
+        if is_simple and not isinstance(value, (Load, Lookup)):
             return code
         return Code(self.declare(value.dtype.name, self._stem(value), code.text))
 
@@ -204,6 +210,8 @@ class Scope:
             return Code(f"{self.index(value.index[0]).text} >= 0", LOOSE)
         if isinstance(value, Random):
             return Code(f"fc::uniform({args[0].text}, {args[1].text}, {self.index(value.index[0], wide=True).text})")
+        if isinstance(value, Lookup):
+            return Code(f"fc::look_up({args[0].text}, {args[1].text})")
         if isinstance(value, Load):
             load, condition = f"fc::load({self.address(value)})", self.condition(value.args)
             return Code(f"{condition} ? {load} : {literal(0, value.dtype).text}", LOOSE) if condition else Code(load)

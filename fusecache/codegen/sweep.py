@@ -18,7 +18,7 @@ from fusecache.lower.online import BATCHED
 from fusecache.lower.values import GroupReduction, Load, Position, Random, Reduction, Store, Value, in_waves, values_of
 
 from .context import Context, identifier
-from .elements import VECTOR_BYTES, Elements
+from .elements import Elements, access_width
 from .layout import Layout
 from .scope import Code, Scope, conjunction
 from .selections import selections
@@ -268,7 +268,7 @@ class Sweep:
     def _each_crosswise_vector(self, access: Load | Store) -> Iterator[tuple[Scope, int]]:
         down, axis = self.crosswise, self.elements.axis
         assert down is not None and down.axis is not None and axis is not None
-        width = self.width(access, self.context.offset(access), down, down.count)
+        width = access_width(self.context, access, self.context.offset(access), down, down.count)
         scope = self.outer.child({axis: f"({axis.name} + l)", down.axis: f"{down.axis.name}0"})
         with self.outer.unrolled("l", self.elements.count, scope):
             yield scope, width
@@ -303,21 +303,14 @@ class Sweep:
             for shift in sorted(members):
                 if all(shift + n in members for n in range(stride)):
                     group = [members.pop(shift + n) for n in range(stride)]
-                    width = self.width(group[0], base + shift, self.elements, stride * self.elements.count)
+                    width = access_width(
+                        self.context, group[0], base + shift, self.elements, stride * self.elements.count
+                    )
                     runs.append(Run(group, base + shift, width))
         return runs
 
     def _adds_vectors(self, store: Store) -> bool:
         return store.combine == "add" and store.buffer.dtype == F32 and self.elements.aligned
-
-    def width(self, access: Load | Store, offset: Expr, elements: Elements, count: int) -> int:
-        buffer = access.buffer
-        width = min(count & -count, VECTOR_BYTES // buffer.dtype.size)
-        while not elements.require_multiples([offset], width):
-            width //= 2
-        if width > 1 and not buffer.workspace:
-            self.context.guards[("eq", ("mod", f"{buffer.name}.address", width * buffer.dtype.size), 0)] = None
-        return width
 
     def compute(self, values: Sequence[Value]) -> dict[Value, Code]:
         """For a sweep of one vector: has the values in registers, for the sweeps that run across its axis."""

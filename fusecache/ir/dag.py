@@ -26,8 +26,12 @@ class Term:
         object.__setattr__(self, "digest", hashlib.blake2b(text.encode(), digest_size=12).hexdigest())
 
     def contents(self) -> dict[str, Any]:
-        names = (name for name in self.__dataclass_fields__ if name not in ("label", "locate", "digest", "tag"))
-        return {name: getattr(self, name) for name in names}
+        """A switch that is off by default counts only where it is on, so that adding one changes no fingerprint."""
+        return {
+            name: getattr(self, name)
+            for name, field in self.__dataclass_fields__.items()
+            if name not in ("label", "locate", "digest", "tag") and (field.default is not False or getattr(self, name))
+        }
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Term) and self.digest == other.digest

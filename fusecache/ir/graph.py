@@ -108,11 +108,37 @@ class Reduce(Node):
     dims: tuple[int, ...]
 
 
+SCALE_BLOCK = 128  # elements of K that share a scale
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Product(Node):
-    """The matrix product `[..., m, n]` of `[..., m, k]` and `[..., n, k]`."""
+    """The matrix product `[..., m, n]` of `[..., m, k]` and `[..., n, k]`.
+
+    A scale for each may follow, whose last dim is 1 or has an element for each `SCALE_BLOCK` of K.
+
+    A grouped product is `[m, n]`, of `[m, k]` and `[groups, n, k]`. Its last argument has the row at which each group
+    ends. An end counts as at least the one before and at most m, and rows after the last one are 0.
+    """
 
     tag = "Product"
+    is_fp8: bool = False  # its operands are fp8, and it may keep as few bits of its sums as their tensor cores do
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return self.args[:2]
+
+    @property
+    def scales(self) -> tuple[Node, ...]:
+        return self.args[2:4] if len(self.args) > 3 else ()
+
+    @property
+    def ends(self) -> Node | None:
+        return self.args[-1] if len(self.args) % 2 else None
+
+    @property
+    def is_plain(self) -> bool:
+        return len(self.args) == 2 and self.dtype.is_float and not self.is_fp8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -191,15 +217,18 @@ def rounded(node: Node, dtype: DType) -> Node:
     return elementwise(f"round_{dtype.name}", node, dtype=F32)
 
 
-def storage_dtype(node: Node) -> DType:
-    """The dtype in which memory holds the node's values exactly: of 16 bits if they were rounded to that."""
+def exact_dtype(node: Node) -> DType:
+    """The dtype that the node's values were read from or rounded to."""
     while isinstance(node, View):
         node = node.args[0]
     if isinstance(node, Input):
-        narrow = node.buffer.dtype
-    else:
-        narrow = DTYPES.get(node.op.removeprefix("round_"), node.dtype) if isinstance(node, Elementwise) else node.dtype
-    return narrow if narrow.size == 2 else node.dtype
+        return node.buffer.dtype
+    return DTYPES.get(node.op.removeprefix("round_"), node.dtype) if isinstance(node, Elementwise) else node.dtype
+
+
+def storage_dtype(node: Node) -> DType:
+    """The dtype in which memory holds the node's values exactly: of 16 bits if they were rounded to that."""
+    return narrow if (narrow := exact_dtype(node)).size == 2 else node.dtype
 
 
 def view(node: Node, shape: Shape, index: Sequence[Expr], indices: Sequence[Node] = ()) -> Node:

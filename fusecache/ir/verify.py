@@ -34,8 +34,9 @@ def _is_consistent(node: Node) -> bool:
     if isinstance(node, Reduce):
         return node.monoid in MONOIDS and len(node.dims) + len(node.shape) == len(args[0].shape)
     if isinstance(node, Product):
-        left, right = (arg.shape for arg in args)
-        return node.shape[-2:] == (left[-2], right[-2]) and len(left) == len(right) == len(node.shape)
+        left, right = (arg.shape for arg in node.operands)
+        ranks = len(left), len(right) - (node.ends is not None), len(node.shape)
+        return node.shape[-2:] == (left[-2], right[-2]) and len(set(ranks)) == 1
     if isinstance(node, Algorithm):
         return bool(node.shape) and all(len(arg.shape) == len(node.shape) for arg in args)
     return not isinstance(node, Formal)

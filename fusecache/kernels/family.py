@@ -175,9 +175,13 @@ class Family(ABC):
     def scratch(self, nest: Nest) -> Scratch:
         return Scratch()
 
-    def choose(self, usable: list[Scheduler[Any]], pinned: object) -> list[Scheduler[Any]]:
+    def shares_launch(self, host: Nest, other: Nest) -> bool:
+        """For a host that would run alone: whether the other nest can take further blocks of its launch."""
+        return False
+
+    def choose(self, usable: list[Scheduler[Any]], pins: Mapping[str, Any]) -> list[Scheduler[Any]]:
         """The schedulers that get code, out of those that do not refuse. The last gives the general code."""
-        first = next((one for one in usable if one.name == pinned), None)
+        first = next((one for one in usable if one.name == pins.get("scheduler")), None)
         return list(dict.fromkeys([first, usable[-1]])) if first else usable
 
     def pinnable(self, usable: list[Scheduler[Any]], chosen: list[Scheduler[Any]]) -> list[Scheduler[Any]]:

@@ -30,7 +30,7 @@ class Scheduling:
         family = next(family for family in FAMILIES if family.accepts(segment.nests[0]))
         self._all = {one.schedule_type.scheduler: one(segment, target) for one in family.schedulers}
         usable = [one for one in self._all.values() if not one.refusal()]
-        self.schedulers = family.choose(usable, self.pins.get("scheduler"))
+        self.schedulers = family.choose(usable, self.pins)
         self.pinnable = family.pinnable(usable, self.schedulers)
         self.first, self.general = self.schedulers[0], self.schedulers[-1]
         self._lengths = self.general.peelable_lengths()
@@ -90,7 +90,7 @@ class Scheduling:
         return [(option, layout) for option, layout in options if option]
 
     def for_transposed_operands(self) -> list[Option]:
-        options = (self.option(self._pinned(schedule)) for schedule, _ in self.first.for_transposed_operands())
+        options = (self.option(self._pinned(schedule)) for schedule, _ in self.general.for_transposed_operands())
         return list(filter(None, options))
 
     def candidates(self, sizes: Mapping[str, int]) -> list[Option]:

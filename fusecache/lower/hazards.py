@@ -33,7 +33,7 @@ def clashes(read: Read, nest: Nest, output: Output) -> bool:
         return True
     if disjoint(load.index, store.index):
         return False
-    if nest is not read.nest or store.scatters or any(load in dot.args for dot in nest.dots):
+    if nest is not read.nest or store.scatters or load in values_of(nest.dots, Load):
         return True
     if read.in_reduction:
         row = row_axis(nest.rows).atom

@@ -13,7 +13,7 @@ from .values import Load, Store, values_of
 
 def share_an_input(nests: Sequence[Nest]) -> bool:
     """Whether two of a launch's loops read all of one tensor."""
-    if len(nests) == 1:
+    if len(nests) == 1 or nests[0].runs_alone:
         return False
     streams = [_streams(nest, values_of(nest.stores, Load)) for nest in nests]
     return any(a & b for a, b in itertools.combinations(streams, 2))

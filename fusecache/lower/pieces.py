@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from fusecache.ir import lens
@@ -39,10 +39,14 @@ class Piece(NamedTuple):
 
 
 def pieces_of(
-    write: Write, number: int, stored: Mapping[Node, Buffer], operands: Mapping[Node, Node]
+    write: Write,
+    number: int,
+    stored: Mapping[Node, Buffer],
+    operands: Mapping[Node, Node],
+    prologues: Collection[Node],
 ) -> tuple[list[Piece], dict[Expr, Node]]:
     """The pieces of a write, and for each axis that a reduction binds the reduction that it came from."""
-    puller = Puller(stored, operands)
+    puller = Puller(stored, operands, prologues)
     place = lens.coordinates(write.lens.shape, "i")
     is_own = stored.get(write.value) == write.buffer
     value = puller.pull(write.value, place, from_memory=not is_own)

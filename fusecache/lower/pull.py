@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Generator, Mapping
+from collections.abc import Collection, Generator, Mapping
 from typing import NamedTuple
 
 from fusecache.core.dtypes import BOOL
 from fusecache.ir import graph, lens
 from fusecache.ir.algorithms import Algorithm
 from fusecache.ir.dag import postorder
-from fusecache.ir.expr import Expr, Var, axis, delinearize, lift, linearize, never_negative, product
+from fusecache.ir.expr import ZERO, Expr, Var, axis, delinearize, lift, linearize, never_negative, product
 from fusecache.ir.graph import Buffer, Node
 from fusecache.ir.ops import MONOIDS
 
@@ -113,9 +113,11 @@ def fill_in(
 
 
 class Puller:
-    def __init__(self, stored: Mapping[Node, Buffer], operands: Mapping[Node, Node]) -> None:
-        """`operands` has what matrix products read in place of their own."""
-        self._stored, self._operands = stored, operands
+    def __init__(
+        self, stored: Mapping[Node, Buffer], operands: Mapping[Node, Node], prologues: Collection[Node] = ()
+    ) -> None:
+        """`operands` has what matrix products read in place of their own, and `prologues` those that they compute."""
+        self._stored, self._operands, self._prologues = stored, operands, prologues
         self._done: dict[Request, Value] = {}
         self._places: Counter[Node] = Counter()
         self.origins: dict[Expr, Node] = {}  # by the axis that its reductions or collectives bind
@@ -215,18 +217,37 @@ class Puller:
             raise MustStore({node: "it is not read in the order in which it is made"})
         position = along(f"k{node.digest[:10]}", node.args[0].shape[-1])
         self.origins[position] = node
-        args = []
-        for own_arg, across in zip(node.args, request.place[-2:]):
-            source = arg = self._operands.get(own_arg, own_arg)
-            while isinstance(source, graph.View) and len(source.args) == 1 and source not in self._stored:
-                source = source.args[0]
-            if not isinstance(source, graph.Input) and source not in self._stored:
-                raise MustStore({source: "a matrix product reads each of its elements many times"})
-            own = lens.coordinates(arg.shape[:-1], "p")
-            if not is_matrix((yield Request(arg, (*own, position), ())), own[-1], position):
-                raise MustStore({self._before_broadcast(arg): "a matrix product reads it, and no two strides walk it"})
-            args.append((yield Request(arg, (*request.place[:-2], across, position), ())))
-        return Dot(node.dtype, tuple(args), (), position)
+        *batch, m, n = request.place
+        group = () if node.ends is None else (along(f"group{node.ends.digest[:10]}", *node.ends.shape),)
+        lines = (*batch, m), (*batch, *group, n)
+        args, factors = [], []
+        for own, line in zip(node.operands, lines):
+            args.append((yield from self._operand(self._operands.get(own, own), line, position)))
+        has_blocks = any(scale.shape[-1] != 1 for scale in node.scales)
+        for scale, line in zip(node.scales, lines):
+            self._require_in_memory(scale)
+            block = ZERO if scale.shape[-1] == 1 else position // graph.SCALE_BLOCK
+            factors.append((yield Request(scale, (*line, block), ())))
+        args += factors if has_blocks else []
+        if node.ends is not None:
+            self._require_in_memory(node.ends)
+            args.append((yield Request(node.ends, group, ())))
+        result: Value = Dot(node.dtype, tuple(args), (*group, m) if group else (), position, node.is_fp8)
+        return result if has_blocks else functools.reduce(functools.partial(compute, "mul"), factors, result)
+
+    def _operand(self, node: Node, line: tuple[Expr, ...], position: Expr) -> Pulling:
+        if node not in self._prologues:
+            self._require_in_memory(node)
+            own = lens.coordinates(node.shape[:-1], "p")
+            if not is_matrix((yield Request(node, (*own, position), ())), own[-1], position):
+                raise MustStore({self._before_broadcast(node): "a matrix product reads it, and no two strides walk it"})
+        return (yield Request(node, (*line, position), ()))
+
+    def _require_in_memory(self, node: Node) -> None:
+        while isinstance(node, graph.View) and len(node.args) == 1 and node not in self._stored:
+            node = node.args[0]
+        if not isinstance(node, graph.Input) and node not in self._stored:
+            raise MustStore({node: "a matrix product reads each of its elements many times"})
 
     def _before_broadcast(self, node: Node) -> Node:
         """So that an operand which all batches share is stored once."""

@@ -6,8 +6,10 @@ start elsewhere, copying it first is many times faster than reading it an elemen
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import NamedTuple
 
+from fusecache.core.dtypes import F8E5M2, DType
 from fusecache.ir import graph
 from fusecache.ir.dag import postorder
 from fusecache.ir.expr import ZERO, Shape, ceil_div
@@ -15,7 +17,8 @@ from fusecache.ir.graph import Node
 from fusecache.ir.lens import coordinates
 from fusecache.ir.program import Program
 
-ALIGNED_ELEMENTS = 8  # of 16 bits, in 16 bytes
+ALIGNED_BYTES = 16
+ALIGNED_ELEMENTS = 8  # of 16 bits
 
 
 class Repacked(NamedTuple):
@@ -23,19 +26,21 @@ class Repacked(NamedTuple):
     operand: Node  # as a view of that
 
 
-def repacked_operands(program: Program) -> dict[Node, Repacked]:
-    """For each operand that tensor cores can take."""
+def repacked_operands(program: Program, but: Collection[Node]) -> dict[Node, Repacked]:
+    """For each operand that tensor cores can take. Storing one of f8e5m2 would saturate its infinities."""
     products = (node for node in postorder(program.roots()) if isinstance(node, graph.Product))
-    return {arg: _repacked(arg) for node in products if _is_narrow(node) for arg in node.args}
+    operands = (arg for node in products if _is_narrow(node) for arg in node.operands)
+    return {arg: _repacked(arg) for arg in operands if arg not in but and graph.exact_dtype(arg) != F8E5M2}
 
 
-def with_aligned_rows(shape: Shape) -> Shape:
-    return (*shape[:-1], ceil_div(shape[-1], ALIGNED_ELEMENTS) * ALIGNED_ELEMENTS)
+def with_aligned_rows(shape: Shape, dtype: DType) -> Shape:
+    elements = ALIGNED_BYTES // dtype.size
+    return (*shape[:-1], ceil_div(shape[-1], elements) * elements)
 
 
 def _is_narrow(node: graph.Product) -> bool:
-    left, right = map(graph.storage_dtype, node.args)
-    return left == right and left.size == 2
+    left, right = map(graph.storage_dtype, node.operands)
+    return node.is_fp8 or (left == right and left.size <= 2)
 
 
 def is_transposed(operand: Node) -> bool:
@@ -45,13 +50,16 @@ def is_transposed(operand: Node) -> bool:
 
 
 def _repacked(operand: Node) -> Repacked:
-    """The copy leaves out the batch dims that are broadcast, and is contiguous along the same dim as its source."""
+    """The copy leaves out the batch dims that are broadcast, and is contiguous along the same dim as its source.
+
+    Tensor cores take bytes only along K.
+    """
     source, movers = _source_of(operand)
     outer, k = len(operand.shape) - 2, len(operand.shape) - 1
-    matrix = [k, outer] if is_transposed(operand) else [outer, k]
+    matrix = [k, outer] if is_transposed(operand) and graph.exact_dtype(operand).size > 1 else [outer, k]
     order = [*(dim for dim in range(outer) if any(dim in dims for dims in movers)), *matrix]
     shape = tuple(operand.shape[dim] for dim in order)
-    if shape == source.shape and not isinstance(source, graph.Input):
+    if shape == source.shape and not isinstance(source, graph.Input) and is_transposed(operand) == (matrix[0] == k):
         return Repacked(source, operand)  # it is stored anyway
     places = dict(zip(order, coordinates(shape)))
     index = tuple(places.get(dim, ZERO) for dim in range(len(operand.shape)))

@@ -25,6 +25,7 @@ from .hazards import clashes, disjoint, reads_in
 from .locality import run_backwards, share_an_input
 from .nests import Nest, nest_of
 from .pieces import Piece, pieces_of
+from .prologues import moved_through, prologues
 from .pull import is_unrolled, reduced_extent
 from .repack import repacked_operands, with_aligned_rows
 from .split import Strategy
@@ -61,6 +62,8 @@ class Lowering(Protocol):
     def accepts(self, nest: Nest) -> bool: ...
 
     def scratch(self, nest: Nest) -> Scratch: ...
+
+    def shares_launch(self, host: Nest, other: Nest) -> bool: ...
 
 
 class Segment(NamedTuple):
@@ -119,9 +122,18 @@ class _Segmenter:
         self._fills: dict[Buffer, Fill] = {}
         self._delays = dict.fromkeys(self._updates, 0)
         self._notes: list[str] = []
-        repacked = repacked_operands(program) if strategy.repacks else {}
+        products = [node for node in postorder(program.roots()) if isinstance(node, graph.Product)]
+        self._in_fp8 = {one for node in products if node.is_fp8 for arg in node.operands for one in moved_through(arg)}
+        fused = prologues(program, strategy.repacks, strategy.saves_passes)
+        repacked = repacked_operands(program, but=fused) if strategy.repacks else {}
+        self._repacks = strategy.repacks
         self._operands = {operand: one.operand for operand, one in repacked.items()}
+        self._operands |= {operand: one.operand for operand, one in fused.items()}
+        self._prologues = {one.operand for one in fused.values()}
+        self._in_fp8 |= {one.copy for operand, one in repacked.items() if operand in self._in_fp8}
         self._store({one.copy: "tensor cores need its rows aligned" for one in repacked.values()}, is_padded=True)
+        for prologue in fused.values():
+            self._store(prologue.stored)
         self._store(_crowded_nodes(program))
         self._stages = stages_of(program)
         self._store(worth_storing(program, self._stages))
@@ -136,7 +148,7 @@ class _Segmenter:
             if not self._resolve_a_hazard(fused):
                 break
         # Copies of operands are large, and would do badly with the schedule of a reduction beside them.
-        launches = {level: _launches(fused[level], mixes=not self._operands) for level in fused}
+        launches = {level: _launches(fused[level], self._families, mixes=not self._repacks) for level in fused}
         in_order = [(tuple(nests), level) for level in fused for nests in launches[level]]
         directions = run_backwards([nests for nests, _ in in_order])
         segments = [
@@ -167,8 +179,10 @@ class _Segmenter:
             if node in self._stored:
                 continue
             name = f"{node.label or 'partial'}.{len(self._stored)}"
-            shape = with_aligned_rows(node.shape) if is_padded else node.shape
-            buffer = Buffer(name, graph.storage_dtype(node), shape, workspace=True)
+            dtype = graph.exact_dtype(node) if node in self._in_fp8 else graph.storage_dtype(node)
+            buffer = Buffer(
+                name, dtype, with_aligned_rows(node.shape, dtype) if is_padded else node.shape, workspace=True
+            )
             self._stored[node], self._reasons[buffer] = buffer, reason
             writes = [Write(buffer, node, identity(node.shape))]
             if isinstance(node, graph.Scatter):
@@ -189,7 +203,7 @@ class _Segmenter:
             beside = self._reductions_beside(self._writes[write]) if shares_rows else set()
             stored = {node: buffer for node, buffer in self._stored.items() if node not in beside}
             try:
-                pieces, origins = pieces_of(self._writes[write], write, stored, self._operands)
+                pieces, origins = pieces_of(self._writes[write], write, stored, self._operands, self._prologues)
                 self._nests[write] = [self._placed(piece, origins) for piece in pieces]
             except MustStore as cut:
                 if cut.reasons.keys() <= self._stored.keys():
@@ -309,22 +323,26 @@ def _crowded_nodes(program: Program) -> dict[Node, str]:
     return crowded
 
 
-def _launches(nests: Iterable[Nest], mixes: bool) -> list[list[Nest]]:
+def _launches(nests: Iterable[Nest], families: Sequence[Lowering], mixes: bool) -> list[list[Nest]]:
     """Groups nests that one block shape suits. With `mixes`, those without reductions suit any."""
     launches: list[list[Nest]] = []
     for nest in sorted(nests, key=lambda nest: not (nest.reductions or nest.runs_alone or nest.tiling)):
         suits = (
             launch
             for launch in launches
-            if len(launch) < _MAX_NESTS_IN_A_LAUNCH
-            and not (nest.runs_alone or launch[0].runs_alone)
-            and (_is_guest(nest, launch[0], mixes) or _block_needs(nest) == _block_needs(launch[0]))
+            if len(launch) < _MAX_NESTS_IN_A_LAUNCH and _can_join(nest, launch[0], families, mixes)
         )
         if (launch := next(suits, None)) is None:
             launches.append([nest])
         else:
             launch.append(nest)
     return launches
+
+
+def _can_join(nest: Nest, host: Nest, families: Sequence[Lowering], mixes: bool) -> bool:
+    if nest.runs_alone or host.runs_alone:
+        return next(family for family in families if family.accepts(host)).shares_launch(host, nest)
+    return _is_guest(nest, host, mixes) or _block_needs(nest) == _block_needs(host)
 
 
 def _is_guest(nest: Nest, host: Nest, mixes: bool) -> bool:

@@ -19,6 +19,7 @@ from .carry import carried
 from .cost import blocks_to_saturate
 from .parts import Parts, as_shifted, by_dims, in_chunks, in_two_steps, shifted_in_two_steps, waits_for_its_shift
 from .pieces import LONGEST_UNROLLED
+from .prologues import where_prologues_save_passes
 from .pull import Puller, is_along_rows, is_unrolled, reduced_extent
 from .split_k import split_k
 from .thin_products import as_sum
@@ -44,6 +45,7 @@ class Strategy(NamedTuple):
     is_rare: bool = False  # only for a few rows of enormous length
     repacks: bool = False  # matrix products read aligned copies of their operands
     is_shortcut: bool = False  # it has code for aligned tensors alone, and leaves the others to a later strategy
+    saves_passes: bool = False  # products compute even the operands that are as large as what they are made from
 
 
 def strategies(program: Program, ordered: bool = False, keeps_products: bool = False) -> list[Strategy]:
@@ -69,13 +71,16 @@ def _for_special_sizes(program: Program, keeps_products: bool) -> Iterator[Strat
     if fused := carried(program):
         yield Strategy("column sums carried along", fused.guards, fused.program, fused.finishing)
     starved = _starved(program)
+    whole = tuple(("not", test) for test in dict.fromkeys(starved.values()))
+    if not keeps_products and (short := where_prologues_save_passes(program)):
+        label = "operands computed in the product"
+        yield Strategy(label, (*short, *whole), program, frozenset(), is_shortcut=True, saves_passes=True)
     runs = {_kind(node): count for node in starved if (count := _innermost_run(node))}
     if runs and len(runs) == len(set(map(_kind, starved))):
         guards = [guard for node in starved for guard in (starved[node], *_suits_dims(node, runs[_kind(node)]))]
         split = _split(program, runs, lambda node: by_dims(node, min(runs[_kind(node)], len(node.dims))))
         yield Strategy("innermost dims first", tuple(dict.fromkeys(guards)), *split)
     if not keeps_products and (long := split_k(program)):
-        whole = tuple(("not", test) for test in dict.fromkeys(starved.values()))
         yield Strategy("K split over the grid", (*long.guards, *whole), long.program, long.finishing, is_shortcut=True)
 
 

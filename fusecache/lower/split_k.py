@@ -17,6 +17,7 @@ from fusecache.ir.graph import Node, Product
 from fusecache.ir.lens import coordinates
 from fusecache.ir.program import Program
 
+from .prologues import prologue_of
 from .repack import ALIGNED_ELEMENTS, is_transposed
 
 _TILE = 64
@@ -34,6 +35,8 @@ def split_k(program: Program) -> SplitK | None:
     """None unless the program has one product. One with `...` in its result is a layer, whose K is never so long."""
     products = [node for node in postorder(program.roots()) if isinstance(node, Product)]
     if len(products) != 1 or 0 in products[0].shape or LEADING in names_in(product(products[0].shape).formula()):
+        return None
+    if not products[0].is_plain or any(map(prologue_of, products[0].operands)):
         return None
     finishing: set[Node] = set()
 

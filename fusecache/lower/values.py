@@ -141,13 +141,35 @@ class Reduction(Value):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dot(Indexed):
-    """An element of a matrix product: the two loads multiplied and summed along `axis`, which it binds.
+    """An element of a matrix product: the two operands multiplied and summed along `axis`, which it binds.
 
-    In a nest its index is `(batch, m, n)`. The first load does not change with `n`, nor the second with `m`.
+    In a nest its index is `(batch, m, n)`. The first operand does not change with `n`, nor the second with `m`.
+    The arguments are laid out as `graph.Product` has them. In a grouped product `batch` is the group, and each row
+    exists only in its own.
     """
 
     tag = "Dot"
     axis: Expr
+    is_fp8: bool = False
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.args[:2]
+
+    @property
+    def scales(self) -> tuple[Value, ...]:
+        return self.args[2:4] if len(self.args) > 3 else ()
+
+    @property
+    def end(self) -> Value | None:
+        return self.args[-1] if len(self.args) % 2 else None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Lookup(Value):
+    """The first operand as the lane that the second names has it. A warp's lanes so hold a table of up to 32."""
+
+    tag = "Lookup"
 
 
 @dataclass(frozen=True, eq=False, repr=False)

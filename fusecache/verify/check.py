@@ -139,7 +139,7 @@ def _calls(spec: KernelDefinition, plan: CasePlan, variant: Variant, limit: int)
 def _transposed(variant: Variant) -> Iterator[Placement]:
     """What reaches the code for the transposed operands of matrix products."""
     for step in variant.steps:
-        for _, tensors in step.scheduling.first.for_transposed_operands():
+        for _, tensors in step.scheduling.general.for_transposed_operands():
             yield Placement("transposed", transposed=tensors)
 
 

@@ -31,6 +31,8 @@ FC_FUNCTION void read(u32* words, const void* address) {
     FC_READ16(".cs");
   } else if constexpr (Bytes == 16 && How == kWithNeighbours && __CUDA_ARCH__ >= 800) {
     FC_READ16(".L2::256B");
+  } else if constexpr (Bytes == 16 && How == kPastL1 && __CUDA_ARCH__ >= 800) {
+    FC_READ16(".L1::no_allocate.L2::128B");
   } else if constexpr (Bytes == 16) {
     const uint4 v = *static_cast<const uint4*>(address);
     words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;

@@ -17,6 +17,33 @@ FC_FUNCTION u32 read_half(u32 from) {
   return bits;
 }
 
+FC_FUNCTION void write_byte(u32 to, u32 bits) { asm volatile("st.shared.b8 [%0], %1;" :: "r"(to), "r"(bits) : "memory"); }
+FC_FUNCTION void write_word(u32 to, u32 word) { asm volatile("st.shared.b32 [%0], %1;" :: "r"(to), "r"(word) : "memory"); }
+
+FC_FUNCTION u32 read_word(u32 from) {
+  u32 word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
+  return word;
+}
+
+FC_FUNCTION void write_vector(u32 to, u32 a, u32 b, u32 c, u32 d) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" :: "r"(to), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+
+FC_FUNCTION void read_vector(u32* words, u32 from) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(from) : "memory");
+}
+
+// Each hex digit of the selector names one of the eight bytes of `low` and `high`.
+FC_FUNCTION u32 permute_bytes(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
+
+// In one instruction, which the compiler does not find for two constants.
+FC_FUNCTION u32 and_or(u32 word, u32 mask, u32 bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+}
+
 FC_FUNCTION void sync_warp() { __syncwarp(); }
 // Tells the compiler that the warp agrees, so that it can use its uniform registers.
 FC_FUNCTION int warp_index() { return __shfl_sync(0xffffffffu, threadIdx.x / 32, 0); }
@@ -26,6 +53,31 @@ FC_FUNCTION int warp_index() { return __shfl_sync(0xffffffffu, threadIdx.x / 32,
 // Copies `bytes`, which may be 0, and fills the rest of 16 with zeros.
 FC_FUNCTION void cp_async_zfill(u32 to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+template <class T> __device__ const uint4 kOnes = {~0u, ~0u, ~0u, ~0u};
+
+// The same, with NaNs of any narrow float in place of what `is_missing`.
+template <class T>
+FC_FUNCTION void cp_async_or_nans(u32 to, const T* from, int bytes, bool is_missing) {
+  cp_async_zfill(to, is_missing ? static_cast<const void*>(&kOnes<T>) : from, bytes);
+}
+
+// a * b + c for two pairs of 16-bit floats at once, rounded once.
+template <class T>
+FC_FUNCTION u32 pair_fma(u32 a, u32 b, u32 c) {
+  if constexpr (is<T, bf16>) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// The low two bytes, as a pair of f16.
+template <class T>
+FC_FUNCTION u32 pair_from_fp8(u32 word) {
+  if constexpr (is<T, f8e5m2>) return permute_bytes(word, 0, 0x1404);
+  else if constexpr (FC_HAS_FP8) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(u16(word)));
+  else word = to_f16_pair(decode<T>(word), decode<T>(word >> 8));
+  return word;
 }
 
 FC_FUNCTION void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -54,7 +106,14 @@ FC_FUNCTION void mma_sync(f32* acc, const u32 (&left)[4], u32 right_low, u32 rig
   else FC_MMA("f16");
 }
 
-// What follows is for sm_90a.
+// Adds the product of 16 x 32 and 32 x 8.
+FC_FUNCTION void mma_sync_i8(i32* acc, const u32 (&left)[4], u32 right_low, u32 right_high) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(acc[0]), "+r"(acc[1]), "+r"(acc[2]), "+r"(acc[3])
+      : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_low), "r"(right_high));
+}
+
+// What follows is from sm_90, and from `setmaxnreg` on for sm_90a.
 
 FC_FUNCTION void stmatrix(u32 line, const u32 (&words)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
@@ -68,6 +127,11 @@ FC_FUNCTION void mbarrier_arrive(u32 mbarrier) { asm volatile("mbarrier.arrive.s
 
 FC_FUNCTION void mbarrier_arrive_expect_tx(u32 mbarrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(mbarrier), "r"(bytes) : "memory");
+}
+
+// Arrives once this thread's `cp.async` copies so far have landed.
+FC_FUNCTION void mbarrier_arrive_after_copies(u32 mbarrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(mbarrier) : "memory");
 }
 
 FC_FUNCTION u32 map_to_block(int rank, u32 address) {
@@ -88,14 +152,15 @@ FC_FUNCTION void mbarrier_wait(u32 mbarrier, u32 parity) {
 // All threads of the cluster meet. Only the emulator needs its number of blocks.
 FC_FUNCTION void cluster_barrier(int) { asm volatile("barrier.cluster.arrive;\n\tbarrier.cluster.wait;" ::: "memory"); }
 
-FC_FUNCTION void write_four(u32 to, const f32* values) {
-  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};"
-               :: "r"(to), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]) : "memory");
+FC_FUNCTION u32 read_word_remote(int rank, u32 from) {
+  u32 word;
+  asm volatile("ld.shared::cluster.b32 %0, [%1];" : "=r"(word) : "r"(map_to_block(rank, from)) : "memory");
+  return word;
 }
 
-FC_FUNCTION void read_four_remote(int rank, f32* values, u32 from) {
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(values[0]), "=f"(values[1]), "=f"(values[2]), "=f"(values[3]) : "r"(map_to_block(rank, from)) : "memory");
+FC_FUNCTION void read_vector_remote(int rank, u32* words, u32 from) {
+  asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(map_to_block(rank, from)) : "memory");
 }
 
 FC_FUNCTION void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
@@ -141,41 +206,54 @@ template <int Pending> FC_FUNCTION void wgmma_wait_group() { asm volatile("wgmma
 
 // Keeps the compiler from reading an accumulator before the wait for its wgmma.
 FC_FUNCTION void fence_operand(f32& value) { asm volatile("" : "+f"(value) :: "memory"); }
+FC_FUNCTION void fence_operand(i32& value) { asm volatile("" : "+r"(value) :: "memory"); }
 
-// The matrix smem_descriptor of a wgmma operand: lines of 128 swizzled bytes, in groups of 8, and transposed in panels of 64.
+// The matrix descriptor of a wgmma operand: lines of 128 swizzled bytes, in groups of 8, and transposed in panels of 64.
 FC_FUNCTION u64 smem_descriptor(u32 address) { return u64(1) << 62 | u64(1024 >> 4) << 32 | (8192 >> 4) << 16 | (address & 0x3ffff) >> 4; }
 
-#define FC_ACC_8(i) "+f"(acc[i]), "+f"(acc[i + 1]), "+f"(acc[i + 2]), "+f"(acc[i + 3]), \
-                     "+f"(acc[i + 4]), "+f"(acc[i + 5]), "+f"(acc[i + 6]), "+f"(acc[i + 7])
-#define FC_ACC_32(i) FC_ACC_8(i), FC_ACC_8(i + 8), FC_ACC_8(i + 16), FC_ACC_8(i + 24)
+#define FC_ACC_8(as, i) as(acc[i]), as(acc[i + 1]), as(acc[i + 2]), as(acc[i + 3]), \
+                        as(acc[i + 4]), as(acc[i + 5]), as(acc[i + 6]), as(acc[i + 7])
+#define FC_ACC_16(as, i) FC_ACC_8(as, i), FC_ACC_8(as, i + 8)
+#define FC_ACC_32(as, i) FC_ACC_16(as, i), FC_ACC_16(as, i + 16)
+#define FC_ACC_48(as, i) FC_ACC_32(as, i), FC_ACC_16(as, i + 32)
+#define FC_ACC_64(as, i) FC_ACC_32(as, i), FC_ACC_32(as, i + 32)
+#define FC_ACC_80(as, i) FC_ACC_64(as, i), FC_ACC_16(as, i + 64)
+#define FC_ACC_96(as, i) FC_ACC_64(as, i), FC_ACC_32(as, i + 64)
+#define FC_ACC_112(as, i) FC_ACC_96(as, i), FC_ACC_16(as, i + 96)
+#define FC_ACC_128(as, i) FC_ACC_64(as, i), FC_ACC_64(as, i + 64)
 #define FC_TEN(tens) ", %" tens "0, %" tens "1, %" tens "2, %" tens "3, %" tens "4, %" tens "5, %" tens "6, %" tens "7, %" tens "8, %" tens "9"
 #define FC_BELOW_10 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9"
 #define FC_BELOW_30 FC_BELOW_10 FC_TEN("1") FC_TEN("2")
 #define FC_BELOW_60 FC_BELOW_30 FC_TEN("3") FC_TEN("4") FC_TEN("5")
 #define FC_BELOW_90 FC_BELOW_60 FC_TEN("6") FC_TEN("7") FC_TEN("8")
 #define FC_BELOW_120 FC_BELOW_90 FC_TEN("9") FC_TEN("10") FC_TEN("11")
-#define FC_WGMMA_OF(type, columns, adds_at, text, ...)                                                   \
-  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " adds_at ", 0;\n\t"                               \
-               "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" text "; }"    \
-               : __VA_ARGS__                                                                            \
+#define FC_WGMMA_OF(types, as, more, columns, count, registers, descriptors, adds_at)                                  \
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " adds_at ", 0;\n\t"                                              \
+               "wgmma.mma_async.sync.aligned.m64n" #columns types " {" registers "}, " descriptors ", adds" more "; }" \
+               : FC_ACC_##count(as, 0)                                                                                 \
                : "l"(smem_descriptor(left)), "l"(smem_descriptor(right)), "r"(u32(adds)), "n"(int(LeftTransposed)), "n"(int(RightTransposed)))
-#define FC_WGMMA(columns, ...)                                        \
-  if constexpr (2 * Count == columns && is<T, bf16>) FC_WGMMA_OF("bf16", columns, __VA_ARGS__); \
-  else if constexpr (2 * Count == columns) FC_WGMMA_OF("f16", columns, __VA_ARGS__)
+#define FC_WGMMA(transposes, columns, ...)                                                                                        \
+  if constexpr (2 * Count != columns) {}                                                                                          \
+  else if constexpr (is<Left, bf16>) FC_WGMMA_OF("k16.f32.bf16.bf16", "+f", ", 1, 1, " transposes, columns, __VA_ARGS__);         \
+  else if constexpr (is<Left, f16>) FC_WGMMA_OF("k16.f32.f16.f16", "+f", ", 1, 1, " transposes, columns, __VA_ARGS__);            \
+  else if constexpr (is<Left, i8>) FC_WGMMA_OF("k32.s32.s8.s8", "+r", "", columns, __VA_ARGS__);                                  \
+  else if constexpr (is<Left, f8e4m3> && is<Right, f8e4m3>) FC_WGMMA_OF("k32.f32.e4m3.e4m3", "+f", ", 1, 1", columns, __VA_ARGS__); \
+  else if constexpr (is<Left, f8e4m3>) FC_WGMMA_OF("k32.f32.e4m3.e5m2", "+f", ", 1, 1", columns, __VA_ARGS__);                    \
+  else if constexpr (is<Right, f8e4m3>) FC_WGMMA_OF("k32.f32.e5m2.e4m3", "+f", ", 1, 1", columns, __VA_ARGS__);                   \
+  else FC_WGMMA_OF("k32.f32.e5m2.e5m2", "+f", ", 1, 1", columns, __VA_ARGS__)
 
-// Starts a warpgroup's product of 64 x 16 and 16 x (2 * Count), both in shared memory.
-template <class T, bool LeftTransposed, bool RightTransposed, int Count>
-FC_FUNCTION void wgmma(f32 (&acc)[Count], u32 left, u32 right, bool adds) {
-  static_assert(Count == 16 || Count == 48 || (Count % 32 == 0 && Count <= 128));
-  FC_WGMMA(32, "%18", FC_BELOW_10 ", %10, %11, %12, %13, %14, %15}, %16, %17, adds, 1, 1, %19, %20", FC_ACC_8(0), FC_ACC_8(8));
-  FC_WGMMA(64, "%34", FC_BELOW_30 ", %30, %31}, %32, %33, adds, 1, 1, %35, %36", FC_ACC_32(0));
-  FC_WGMMA(96, "%50", FC_BELOW_30 FC_TEN("3") ", %40, %41, %42, %43, %44, %45, %46, %47}, %48, %49, adds, 1, 1, %51, %52",
-           FC_ACC_32(0), FC_ACC_8(32), FC_ACC_8(40));
-  FC_WGMMA(128, "%66", FC_BELOW_60 ", %60, %61, %62, %63}, %64, %65, adds, 1, 1, %67, %68", FC_ACC_32(0), FC_ACC_32(32));
-  FC_WGMMA(192, "%98", FC_BELOW_90 ", %90, %91, %92, %93, %94, %95}, %96, %97, adds, 1, 1, %99, %100",
-           FC_ACC_32(0), FC_ACC_32(32), FC_ACC_32(64));
-  FC_WGMMA(256, "%130", FC_BELOW_120 ", %120, %121, %122, %123, %124, %125, %126, %127}, %128, %129, adds, 1, 1, %131, %132",
-           FC_ACC_32(0), FC_ACC_32(32), FC_ACC_32(64), FC_ACC_32(96));
+// Starts a warpgroup's product of 64 lines and 2 * Count lines in shared memory, over 32 bytes of each.
+template <class Left, class Right, bool LeftTransposed, bool RightTransposed, class Sum, int Count>
+FC_FUNCTION void wgmma(Sum (&acc)[Count], u32 left, u32 right, bool adds) {
+  static_assert(Count % 16 == 0 && Count <= 128);
+  FC_WGMMA("%19, %20", 32, 16, FC_BELOW_10 ", %10, %11, %12, %13, %14, %15", "%16, %17", "%18");
+  FC_WGMMA("%35, %36", 64, 32, FC_BELOW_30 ", %30, %31", "%32, %33", "%34");
+  FC_WGMMA("%51, %52", 96, 48, FC_BELOW_30 FC_TEN("3") ", %40, %41, %42, %43, %44, %45, %46, %47", "%48, %49", "%50");
+  FC_WGMMA("%67, %68", 128, 64, FC_BELOW_60 ", %60, %61, %62, %63", "%64, %65", "%66");
+  FC_WGMMA("%83, %84", 160, 80, FC_BELOW_60 FC_TEN("6") FC_TEN("7"), "%80, %81", "%82");
+  FC_WGMMA("%99, %100", 192, 96, FC_BELOW_90 ", %90, %91, %92, %93, %94, %95", "%96, %97", "%98");
+  FC_WGMMA("%115, %116", 224, 112, FC_BELOW_90 FC_TEN("9") FC_TEN("10") ", %110, %111", "%112, %113", "%114");
+  FC_WGMMA("%131, %132", 256, 128, FC_BELOW_120 ", %120, %121, %122, %123, %124, %125, %126, %127", "%128, %129", "%130");
 }
 
 }  // namespace fc

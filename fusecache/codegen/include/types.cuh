@@ -27,7 +27,7 @@ template <class T> constexpr bool is_fp8 = is<T, f8e4m3> || is<T, f8e5m2>;
 template <class T> constexpr bool is_narrow = is<T, f16> || is<T, bf16> || is_fp8<T>;
 
 // What the caches should do with an access.
-enum Caching { kKeep, kEvict, kWithNeighbours };
+enum Caching { kKeep, kEvict, kWithNeighbours, kPastL1 };
 
 template <bool First, class A, class B> struct Choose { using type = A; };
 template <class A, class B> struct Choose<false, A, B> { using type = B; };

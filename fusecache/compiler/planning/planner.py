@@ -143,6 +143,7 @@ def plan_kernel(spec: KernelDefinition, records: RecordStore | None = None, arch
                 splits_rows_next,
                 variant.copies_operands_next,
                 variant.strategy.is_shortcut,
+                variant.strategy.saves_passes,
             )
             for step in variant.steps:
                 own = [point for point in points if point.step is step]

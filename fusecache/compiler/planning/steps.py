@@ -40,6 +40,7 @@ class Role(NamedTuple):
     splits_rows_next: bool  # a later variant takes the rows that are too long for a cluster
     copies_operands_next: bool  # the next variant takes the operands that tensor cores cannot read in place
     is_shortcut: bool  # a later variant takes the tensors that are not aligned
+    serves_many_sizes: bool = True  # of a shortcut: or else its last default suits all of them
 
 
 @dataclass
@@ -83,7 +84,7 @@ class Step:
         if role.copies_operands_next and scheduling.first.needs_aligned_operands:
             general_suits = (scheduling.first.cannot_copy_operands(),)
         if role.is_shortcut:
-            untuned = defaults[-1:]
+            untuned = defaults if role.serves_many_sizes else defaults[-1:]
         elif not role.is_rare:
             untuned = [*defaults, *peeled, *(scheduling.for_transposed_operands() if is_dynamic else [])]
         elif self._only_totals():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fusecache.core.dtypes import I8
 from fusecache.ir import graph
 from fusecache.ir.printer import bracketed
 
@@ -23,7 +24,20 @@ def multiplicable(input: Tensor, other: Tensor) -> None:
     if other.dtype != dtype:
         raise Problem(f"cannot multiply {operands}: their dtypes differ", f"cast one, as with .to({dtype})")
     if not dtype.is_float or dtype.size == 1:
-        raise Problem(f"a matrix product needs f16, bf16, f32 or f64, and got {dtype}", "cast both operands first")
+        own = " or use torch._scaled_mm" if dtype.is_float else " or use torch._int_mm" if dtype == I8 else ""
+        raise Problem(
+            f"a matrix product needs f16, bf16, f32 or f64, and got {dtype}", f"cast both operands first{own}"
+        )
+
+
+def inner_sizes_agree(input: Tensor, other: Tensor) -> None:
+    left, right = input.shape[-1], other.shape[-2:][0]
+    if not trace.same_size(left, right):
+        raise Problem(
+            f"cannot multiply {bracketed(input.shape)} by {bracketed(other.shape)}: "
+            f"the inner sizes are {left} and {right}",
+            "a weight of the shape [out, in] needs .T, or F.linear",
+        )
 
 
 @op()
@@ -35,12 +49,7 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     left, right = (Tensor.of(graph.rounded(one.node, dtype), dtype) for one in (input, other))
     left = left if left.rank > 1 else unsqueeze(left, 0)
     right = transpose(right, -1, -2) if right.rank > 1 else unsqueeze(right, 0)
-    if not trace.same_size(left.shape[-1], right.shape[-1]):
-        raise Problem(
-            f"cannot multiply {bracketed(input.shape)} by {bracketed(other.shape)}: "
-            f"the inner sizes are {left.shape[-1]} and {right.shape[-1]}",
-            "a weight of the shape [out, in] needs .T, or F.linear",
-        )
+    inner_sizes_agree(input, other)
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     args = tuple(stretch(one.node, (*batch, *one.shape[-2:])) for one in (left, right))
     result = Tensor.of(graph.Product(dtype.computed_as, (*batch, left.shape[-2], right.shape[-2]), args), dtype)

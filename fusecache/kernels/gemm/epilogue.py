@@ -12,8 +12,9 @@ from fusecache.codegen.context import identifier
 from fusecache.codegen.loops import elements_along
 from fusecache.codegen.scope import Code, Scope
 from fusecache.codegen.sweep import Chunks, Sweep
+from fusecache.ir.dag import postorder
 from fusecache.lower.nests import Nest
-from fusecache.lower.values import Load, Store, Value, values_of, variable_of
+from fusecache.lower.values import Dot, Load, Store, Value, variable_of
 
 SLAB = 64  # the most columns that are computed together
 
@@ -26,6 +27,7 @@ class Fragments(NamedTuple):
     blocks: int
     block_stride: int  # in rows
     width: int  # the warp's columns
+    end: str  # the first row that is not the tile's to store
 
 
 # Writes what sends a slab's registers, of this name, to memory. It gets the slab's first row and column.
@@ -52,12 +54,9 @@ class Epilogue:
 
     def fetch_early(self, registers: int) -> None:
         """Starts the loads that all rows share, such as a bias, if they fit in so many registers."""
-        dots, width = set(self._nest.dots), self._fragments.width
-        operands = {arg for dot in dots for arg in dot.args}
+        width, values = self._fragments.width, postorder(self._nest.stores, lambda value: isinstance(value, Dot))
         loads = [
-            load
-            for load in values_of(self._nest.stores, Load)
-            if self._n.atom in load.axes and self._m.atom not in load.axes and load not in operands
+            one for one in values if isinstance(one, Load) and self._n.atom in one.axes and self._m.atom not in one.axes
         ]
         words = sum(max(load.buffer.dtype.size // 2, 1) for load in loads) * width // self._chunk_width
         if words <= registers and not any(load.inputs() for load in loads):
@@ -85,8 +84,7 @@ class Epilogue:
             names = {store: context.name(f"{identifier(store.buffer.name)}_slab") for store in senders}
             for name in names.values():
                 slab.emit(f"f32 {name}[2][{width // 8}][2];")
-            live = f"m < {context.size(self._nest.shape[1], 'rows')}"
-            half = slab.child({variable_of(self._m): "m"}, live)
+            half = slab.child({variable_of(self._m): "m"}, f"m < {fragments.end}")
             with slab.unrolled("half", 2, half):
                 half.emit(f"const {type} m = {row} + half * 8 + threadIdx.x % 32 / 4;")
                 slot = "[u][l]" if self._pairs else "[u / 2][u % 2]"

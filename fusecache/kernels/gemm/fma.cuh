@@ -19,32 +19,38 @@ struct ScalarTile {
     Own::template move_elements<Operand, kTileK>(read, [=](int line, int step, T value) { lines[step * kPitch + line] = value; });
   }
 
-  // Each stage is summed apart. Added singly to a large total, like terms would all round one way.
-  template <class I, int Blocks, int Count, class Load>
-  FC_FUNCTION void multiply(T (&acc)[Blocks][Count], I k_extent, Load load) {
-    const T* const left = dynamic_shared<T>(0) + warp_row() + threadIdx.x % 32 / 4;
-    const T* const right = dynamic_shared<T>(0) + TileM + warp_column() + threadIdx.x % 4 * 2;
+  template <class I, class Load, class Use>
+  FC_FUNCTION void each_stage(I k_extent, Load load, Use use) {
     for (I k = 0; k < k_extent; k += kTileK) {
       load(0, k);
       barrier();
-      T run[Blocks][Count] = {};
-#pragma unroll 4
-      for (int at = 0; at < kTileK * kPitch; at += kPitch) {
-#pragma unroll
-        for (int i = 0; i < Blocks * Count; ++i) {
-          const int block = i / Count, product = i % Count / (Count / Products), column = i % (Count / Products) / 4 * 8 + i % 2;
-          run[block][i % Count] = fused(left[at + block * 16 + i / 2 % 2 * 8], right[at + product * TileN + column], run[block][i % Count]);
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < Blocks * Count; ++i) acc[i / Count][i % Count] += run[i / Count][i % Count];
+      use(0, k);
       barrier();
     }
   }
 
+  // Each stage is summed apart. Added singly to a large total, like terms would all round one way.
+  template <int Blocks, int Count>
+  FC_FUNCTION static void multiply_stage(T (&acc)[Blocks][Count], int) {
+    const T* const left = dynamic_shared<T>(0) + warp_row() + threadIdx.x % 32 / 4;
+    const T* const right = dynamic_shared<T>(0) + TileM + warp_column() + threadIdx.x % 4 * 2;
+    T run[Blocks][Count] = {};
+#pragma unroll 4
+    for (int at = 0; at < kTileK * kPitch; at += kPitch) {
+#pragma unroll
+      for (int i = 0; i < Blocks * Count; ++i) {
+        const int block = i / Count, product = i % Count / (Count / Products), column = i % (Count / Products) / 4 * 8 + i % 2;
+        run[block][i % Count] = fused(left[at + block * 16 + i / 2 % 2 * 8], right[at + product * TileN + column], run[block][i % Count]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < Blocks * Count; ++i) acc[i / Count][i % Count] = add(acc[i / Count][i % Count], run[i / Count][i % Count]);
+  }
+
   FC_FUNCTION static T fused(T a, T b, T sum) {
     if constexpr (is<T, f32>) return fmaf(a, b, sum);
-    else return fma(a, b, sum);
+    else if constexpr (is<T, f64>) return fma(a, b, sum);
+    else return a * b + sum;
   }
 };
 

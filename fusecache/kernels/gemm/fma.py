@@ -47,6 +47,6 @@ class FmaScheduler(TileScheduler[FmaSchedule]):
         return Launch.of(WARP * math.prod(warps(schedule)))._replace(shared_bytes=lift(shared_bytes))
 
     def emit(self, scope: Scope, nest: Nest, schedule: FmaSchedule, block: ThreadBlock) -> Expr:
-        tile = tile_type("ScalarTile", self, schedule, nest.dots[0].dtype)
+        tile = tile_type("ScalarTile", self, schedule, [self.dot.dtype])
         fill = functools.partial(gather_operand, as_value=True)
-        return emit_tiled(scope, self, schedule, block, tile, fill, pairs=False)
+        return emit_tiled(scope, self.for_nest(nest), schedule, block, tile, fill, pairs=False)

@@ -13,6 +13,8 @@ from fusecache.ir.graph import Buffer
 from fusecache.lower.matrices import strides_along
 from fusecache.lower.values import Load, Store, extent_of
 
+from .operands import Operand
+
 _MOST_DIMS = 5
 _LARGEST_STRIDE = 2**38  # the driver takes under 2^40 bytes
 _LARGEST_EXTENT = 2**31 - 2**20  # coordinates have 32 bits, and a last tile reaches past the end
@@ -85,8 +87,9 @@ def as_matrix(access: Load | Store, inner: Expr, outer: Expr, aligned: bool = Tr
     return None if (needs := settled(guards)) is None else Matrix(access, start, dims, needs)
 
 
-def operand_matrix(context: Context, load: Load, outer: Expr, k: Expr, is_transposed: bool) -> Matrix | None:
-    """The kernel takes on its guards, or can never run if there is none."""
-    matrix = as_matrix(load, *((outer, k) if is_transposed else (k, outer)))
+def operand_matrix(context: Context, operand: Operand) -> Matrix | None:
+    """Of a plain operand. The kernel takes on its guards, or can never run if there is none."""
+    load, sides = operand.load, (operand.outer, operand.k)
+    matrix = as_matrix(load, *(sides if operand.is_transposed else sides[::-1])) if load else None
     context.require(*(matrix.guards if matrix else [False]))
     return matrix

@@ -5,42 +5,57 @@
 
 namespace fc {
 
-template <class T, int TileM, int TileN, int Products, bool LeftTransposed, bool RightTransposed, int WarpsDown, int WarpsAcross, int Stages>
+template <class Left, class Right, int TileM, int TileN, int Products, bool LeftTransposed, bool RightTransposed, int WarpsDown, int WarpsAcross, int Stages>
 struct TensorTile {
   using Own = Tile<TileM, TileN, Products, LeftTransposed, RightTransposed, WarpsDown, WarpsAcross>;
-  static constexpr int kTileK = 64;
+  using Sum = SumOf<Left>;
+  template <int Operand> using Element = typename Choose<Operand == 0, Left, Right>::type;
+  static constexpr int kSize = sizeof(Left), kTileK = 128 / kSize, kVector = 16 / kSize;
 
   FC_FUNCTION static int warp_row() { return Own::warp_row(); }
   FC_FUNCTION static int warp_column() { return Own::warp_column(); }
   FC_FUNCTION static u32 lines(int stage, int first) { return tile_memory() + (stage * Own::kLines + first) * 128; }
+  template <int Operand> FC_FUNCTION static u32 lines_of(int stage) { return lines(stage, Own::template kFirstLine<Operand>); }
+
+  template <int Operand>
+  FC_FUNCTION static void put(int line, int step, Computed<Element<Operand>> value) {
+    using T = Element<Operand>;
+    const u32 to = lines_of<Operand>(0) + offset_of<Own::template kTransposed<Operand>>(line, step * kSize / 2);
+    if constexpr (kSize == 2) write_half(to, to_narrow_pair<T>(value, 0.0f));
+    else if constexpr (is<T, i8>) write_byte(to + step % 2, value);
+    else write_byte(to + step % 2, to_bits<T>(value));
+  }
 
   template <int Operand, class Locate>
-  FC_FUNCTION void fill(Locate locate) {
-    const u32 to = lines(0, Own::template kFirstLine<Operand>);
-    Own::template move_narrow_elements<Operand, kTileK>(locate, [=](int line, int step, f32 value) {
-      write_half(to + offset_of<Own::template kTransposed<Operand>>(line, step), to_narrow_pair<T>(value, 0.0f));
-    });
+  FC_FUNCTION void fill_from(Locate locate) {
+    Own::template move_narrow_elements<Operand, kTileK>(locate, [](int line, int step, auto value) { put<Operand>(line, step, value); });
+  }
+
+  template <int Operand, class Read>
+  FC_FUNCTION void fill(Read read) {
+    Own::template move_elements<Operand, kTileK>(read, [](int line, int step, auto value) { put<Operand>(line, step, value); });
   }
 
   // Starts copying the operand from `first` and `k` on. It has `extent` lines of `k_extent` elements, and zeros beyond those.
   template <int Operand>
-  FC_FUNCTION void copy(int stage, const T* matrix, i64 pitch, int first, int extent, int k, int k_extent) {
+  FC_FUNCTION void copy(int stage, const Element<Operand>* matrix, i64 pitch, int first, int extent, int k, int k_extent) {
     constexpr bool transposed = Own::template kTransposed<Operand>;
-    constexpr int side = Own::template kSide<Operand>, vectors = (transposed ? side : kTileK) / 8;
-    const u32 to = lines(stage, Own::template kFirstLine<Operand>);
+    constexpr int side = Own::template kSide<Operand>, vectors = transposed ? side / 8 : 8;
+    const u32 to = lines_of<Operand>(stage);
 #pragma unroll
-    for (int i = 0; i < side * kTileK / 8; i += Own::kThreads) {
+    for (int i = 0; i < side * 8; i += Own::kThreads) {
       const int inner = (i + threadIdx.x) % vectors * 8, outer = (i + threadIdx.x) / vectors;
-      if (side * kTileK / 8 % Own::kThreads && i + threadIdx.x >= side * kTileK / 8) break;
-      const int along = (transposed ? first : k) + inner, down = (transposed ? k : first) + outer;
-      const int count = down < (transposed ? k_extent : extent) ? maximum(minimum((transposed ? extent : k_extent) - along, 8), 0) : 0;
+      if (side * 8 % Own::kThreads && i + threadIdx.x >= side * 8) break;
+      const int along = (transposed ? first : k) + inner * 2 / kSize, down = (transposed ? k : first) + outer;
+      const int count = down < (transposed ? k_extent : extent) ? maximum(minimum<int>((transposed ? extent : k_extent) - along, +kVector), 0) : 0;
       const u32 offset = transposed ? offset_of<true>(inner, outer) : offset_of<false>(outer, inner);
-      cp_async_zfill(to + offset, count ? matrix + down * pitch + along : matrix, 2 * count);
+      cp_async_zfill(to + offset, count ? matrix + down * pitch + along : matrix, kSize * count);
     }
   }
 
-  template <class I, int Blocks, int Count, class Load>
-  FC_FUNCTION void multiply(f32 (&acc)[Blocks][Count], I k_extent, Load load) {
+  // `use` gets each stage once it is full, and its first element of K.
+  template <class I, class Load, class Use>
+  FC_FUNCTION void each_stage(I k_extent, Load load, Use use) {
     int filled = 0, stage = 0;
     const auto fill_next = [&](I k) {
       if (k < k_extent) load(filled, k);
@@ -54,7 +69,7 @@ struct TensorTile {
       barrier();  // and so every warp is done with the stage that is filled next
       fill_next(k + (Stages - 1) * kTileK);
       if constexpr (Stages == 1) barrier();
-      multiply_stage(acc, stage);
+      use(stage, k);
     }
   }
 
@@ -65,9 +80,9 @@ struct TensorTile {
   }
 
   template <int Blocks, int Count>
-  FC_FUNCTION static void multiply_stage(f32 (&acc)[Blocks][Count], int stage) {
+  FC_FUNCTION static void multiply_stage(Sum (&acc)[Blocks][Count], int stage) {
 #pragma unroll
-    for (int k = 0; k < kTileK; k += 16) {
+    for (int k = 0; k < 64; k += 16) {
       u32 left[Blocks][4];
 #pragma unroll
       for (int block = 0; block < Blocks; ++block) load_square<LeftTransposed>(left[block], lines(stage, 0), warp_row() + block * 16, k);
@@ -77,8 +92,8 @@ struct TensorTile {
         load_square<RightTransposed>(right, lines(stage, TileM + i / (Count / Products) * TileN), warp_column() + i % (Count / Products) * 2, k);
 #pragma unroll
         for (int block = 0; block < Blocks; ++block) {
-          mma_sync<T>(acc[block] + i, left[block], right[0], right[2]);
-          mma_sync<T>(acc[block] + i + 4, left[block], right[1], right[3]);
+          multiply_add<Left, Right>(acc[block] + i, left[block], right[0], right[2]);
+          multiply_add<Left, Right>(acc[block] + i + 4, left[block], right[1], right[3]);
         }
       }
     }

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from fusecache.codegen.loops import ThreadBlock
 from fusecache.codegen.scope import Scope
 from fusecache.core.chips import WARP
+from fusecache.core.formula import Formula
 from fusecache.ir.expr import Expr, lift
 from fusecache.lower.nests import Nest
 
@@ -41,7 +42,7 @@ class MmaScheduler(TensorCoreScheduler[MmaSchedule]):
         return MmaSchedule(tile_m, self.tile_n_for(columns), vector=8, stages=stages, peel=peel)
 
     def defaults(self, peel: bool) -> list[Option]:
-        large = self._tile(128, 128, peel)
+        large = self._tile(64 if self.dot.scales else 128, 128, peel)
         few_rows = [] if peel else [Option(self._tile(16, 32, peel), (("le", self.m.formula(), 32),))]
         return [*few_rows, Option(large, self.has_tiles(large, 64)), Option(self._tile(64, 64, peel, stages=4))]
 
@@ -58,11 +59,14 @@ class MmaScheduler(TensorCoreScheduler[MmaSchedule]):
     def for_transposed_operands(self) -> list[tuple[MmaSchedule, frozenset[str]]]:
         return self.with_transposed_operands(MmaSchedule(128, 128 // self.products, vector=8, stages=8))
 
+    def needs(self, schedule: MmaSchedule) -> list[Formula]:
+        return super().needs(schedule) if schedule.vector > 1 else [("ge", self.k.formula(), 1)]
+
     def objection(self, schedule: MmaSchedule) -> str:
         down, across = warps(schedule)
         if schedule.vector not in (1, 8):
             return "mma takes a vector of 1 or 8"
-        if schedule.tile_m // down * self.columns(schedule) // across > 64 * 64:
+        if schedule.tile_m // down * self.columns(schedule) // across * (2 if self.dot.scales else 1) > 64 * 64:
             return "the tile's accumulators would not fit in the registers"
         if 2 * self.stage_bytes(schedule) > _SHARED_BYTES:
             return "two stages of the tile would not fit in shared memory"
@@ -74,5 +78,5 @@ class MmaScheduler(TensorCoreScheduler[MmaSchedule]):
 
     def emit(self, scope: Scope, nest: Nest, schedule: MmaSchedule, block: ThreadBlock) -> Expr:
         fill = copy_operand if schedule.vector > 1 else gather_operand
-        tile = tile_type("TensorTile", self, schedule, self.dtype, self._stages(schedule))
-        return emit_tiled(scope, self, schedule, block, tile, fill, pairs=not schedule.peel)
+        tile = tile_type("TensorTile", self, schedule, self.dtypes, self._stages(schedule))
+        return emit_tiled(scope, self.for_nest(nest), schedule, block, tile, fill, pairs=not schedule.peel)

@@ -16,11 +16,15 @@ from fusecache.lower.collective import along, collectives_in
 from fusecache.lower.cost import Sizes
 from fusecache.lower.matrices import is_matrix, runs_along
 from fusecache.lower.nests import Nest, Output
+from fusecache.lower.patches import packing_of
 from fusecache.lower.pieces import Piece
 from fusecache.lower.values import (
+    Compute,
     Dot,
+    Load,
     MustStore,
     Reduction,
+    Store,
     Value,
     extent_of,
     simplified,
@@ -59,7 +63,7 @@ def product_nest(piece: Piece, origins: Mapping[Expr, Node], stored: Collection[
     is_tangled = sizes.of(batches) > _MOST_REPEATS * sizes.of(product(origins[dots[0].axis].shape[:-2]))
     refuse(dots if is_tangled and not is_own else [], "a view mixes its rows with its columns")
     for groups in _groupings(piece, dots, side or 0, is_own):
-        if nest := _placed(piece, dots, side or 0, groups):
+        if nest := _placed(piece, dots, side or 0, groups, is_own):
             return nest
     raise MustStore({origins[dot.axis]: "it is not read in the order in which it is made" for dot in dots})
 
@@ -67,19 +71,34 @@ def product_nest(piece: Piece, origins: Mapping[Expr, Node], stored: Collection[
 def _shared_side(dots: Sequence[Dot], piece: Piece) -> int | None:
     """Which operand gives a tile its rows: the one that both have, or the one that leaves the stores contiguous."""
     first = dots[0]
+    sides = (0, 1) if len(first.args) == 2 else (0,)  # scales and groups belong to their sides
     if len(dots) == 1:
         last = piece.axes[-1].atom if piece.axes else None
         is_turned = last in first.args[0].axes - first.args[1].axes and bool(first.args[1].axes - first.args[0].axes)
-        return int(is_turned)
-    if extent_of(dots[1].axis) != extent_of(first.axis):
+        return sides[-1] if is_turned else 0
+    if _kind(dots[1]) != _kind(first):
         return None
     second = substitute(dots[1].args, {variable_of(dots[1].axis): first.axis})
-    for side in (0, 1):
+    if first.scales and first.scales[0] != second[2]:
+        return None
+    for side in sides:
         own, other = first.args[1 - side], second[1 - side]
         is_alike = own.axes == other.axes and runs_along(own, first.axis) == runs_along(other, first.axis)
-        if first.args[side] == second[side] and is_alike:
+        if first.args[side] == second[side] and is_alike and _recipe(own) == _recipe(other):
             return side
     return None
+
+
+def _kind(dot: Dot) -> object:
+    return extent_of(dot.axis), dot.is_fp8, len(dot.args), dot.end, dot.index, dot.dtype
+
+
+def _recipe(operand: Value) -> object:
+    """What two prologues have in common if they do the same to tensors of one shape."""
+    if isinstance(operand, Load) and not operand.inputs():
+        return operand.buffer.dtype if operand.buffer.dtype.size == 1 else None
+    loads = operand.reached(Load)
+    return [one.op for one in operand.reached(Compute)], [(one.buffer.dtype, one.index) for one in loads]
 
 
 def _groupings(piece: Piece, dots: Sequence[Dot], side: int, is_own: bool) -> Iterator[Groups]:
@@ -96,18 +115,31 @@ def _groupings(piece: Piece, dots: Sequence[Dot], side: int, is_own: bool) -> It
         yield [one for one in piece.axes if one not in (*rows, *columns)], rows, columns
 
 
-def _placed(piece: Piece, dots: Sequence[Dot], side: int, groups: Groups) -> Nest | None:
+def _placed(piece: Piece, dots: Sequence[Dot], side: int, groups: Groups, is_own: bool) -> Nest | None:
     shapes = [tuple(map(extent_of, group)) for group in groups]
     index = tuple(along(name, product(shape)) for name, shape in zip(("batch", "m", "n"), shapes))
     places = {variable_of(dot.axis): along("k", extent_of(dot.axis)) for dot in dots}
     for group, shape, position in zip(groups, shapes, index):
         places |= zip(map(variable_of, group), delinearize(position, shape))
+    if dots[0].end is not None:
+        group_axis, row = dots[0].index
+        if groups[0] or row.substitute(places) != delinearize(index[1], [extent_of(index[1])])[0]:
+            return None  # the offsets count the product's own rows
+        index = (along("batch", extent_of(group_axis)), *index[1:])
+        places[variable_of(group_axis)] = index[0]
 
     def at_tile(value: Value) -> Value:
         if isinstance(value, Dot):
             return dataclasses.replace(value, args=value.args[:: -1 if side else 1], index=index)
         return simplified(value)
 
-    (store,) = substitute([piece.store], places, at_tile)
-    operands = [(arg, across, dot.axis) for dot in values_of([store], Dot) for arg, across in zip(dot.args, index[1:])]
-    return Nest(tuple(map(extent_of, index)), (Output(store),)) if all(is_matrix(*one) for one in operands) else None
+    def suits(own: Dot, placed: Dot, position: int) -> bool:
+        before, operand = own.args[position ^ side], (placed.args[position], index[1 + position], placed.axis)
+        if isinstance(before, Load) and is_matrix(before, own.axis, own.axis):
+            return is_matrix(*operand)
+        return is_own or is_matrix(*operand) or packing_of(*operand) is not None
+
+    store, *placed = substitute([piece.store, *dots], places, at_tile)
+    assert isinstance(store, Store)
+    is_possible = all(suits(own, one, n) for own, one in zip(dots, placed) for n in (0, 1) if isinstance(one, Dot))
+    return Nest(tuple(map(extent_of, index)), (Output(store),)) if is_possible else None

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fusecache.codegen.loops import ThreadBlock
 from fusecache.codegen.scope import Scope, literal
+from fusecache.core.chips import WARP
 from fusecache.core.dtypes import DType
 from fusecache.ir.expr import Expr, product
 from fusecache.lower.values import extent_of, variable_of
 
 from .epilogue import Epilogue, Fragments
+from .filling import Filler
 from .matrices import operand_matrix
-from .tiles import Operand, TileSchedule, TileScheduler
+from .operands import LINE_BYTES, Operand
+from .scales import scale_at
+from .tiles import TileSchedule, TileScheduler
 
-# Writes what brings the operand of this number into shared memory. It gets the tile's first row or column.
-Fill = Callable[[Scope, int, Operand, str], None]
+# Writes what brings the operand of this number into shared memory, within the lambda that fills a stage.
+Fill = Callable[[Scope, int, Operand, TileSchedule], None]
 
 
 def warps(schedule: TileSchedule) -> tuple[int, int]:
@@ -26,10 +30,10 @@ def warps(schedule: TileSchedule) -> tuple[int, int]:
     return down, math.gcd(4 if down == 1 or schedule.tile_n > 128 else 2, schedule.tile_n // 16)
 
 
-def tile_type(name: str, gemm: TileScheduler[Any], schedule: TileSchedule, dtype: DType, *more: int) -> str:
-    left, right = gemm.operands(schedule.transposed)[:2]
-    shape = (schedule.tile_m, schedule.tile_n, gemm.products, left.is_transposed, right.is_transposed, *warps(schedule))
-    return f"fc::{name}<{', '.join(map(str, (dtype.name, *shape, *more))).lower()}>"
+def tile_type(name: str, gemm: TileScheduler[Any], schedule: TileSchedule, dtypes: Sequence[DType], *more: int) -> str:
+    transposed = (one.is_transposed and one.dtype.size > 1 for one in gemm.operands(schedule.transposed)[:2])
+    shape = (schedule.tile_m, schedule.tile_n, gemm.products, *transposed, *warps(schedule))
+    return f"fc::{name}<{', '.join(map(str, (*dtypes, *shape, *more))).lower()}>"
 
 
 def emit_tiled(
@@ -41,37 +45,70 @@ def emit_tiled(
     fill: Fill,
     pairs: bool,
 ) -> Expr:
-    context, type, (down, across) = scope.context, scope.context.index_type, warps(schedule)
-    gemm.open_tile(scope, schedule, block.number)
+    type, (down, across) = scope.context.index_type, warps(schedule)
+    end, k_extent = gemm.open_own_tile(scope, schedule, block.number)
     scope.emit(f"{tile} tile;")
     blocks, width = schedule.tile_m // down // 16, schedule.tile_n // across
-    scope.emit(f"{gemm.nest.dots[0].dtype.name} acc[{blocks}][{width * gemm.products // 2}] = {{}};")
-    header = f"tile.multiply<{type}>(acc, {context.size(gemm.k, 'k_extent')}, [&](int stage, {type} k0)"
-    with scope.block(header, trailer=");") as loads:
+    sums = f"{gemm.dot.dtype.name} {{}}[{blocks}][{width * gemm.products // 2}] = {{{{}}}};"
+    fragments = Fragments("m0 + tile.warp_row()", "n0 + tile.warp_column()", blocks, 16, width, end)
+    scope.emit(sums.format("acc"))
+    with scope.block(f"const auto load = [&](int stage, {type} k0)", trailer=";") as loads:
         for number, operand in enumerate(gemm.operands(schedule.transposed)):
-            fill(loads, number, operand, "n0" if number else "m0")
-    fragments = Fragments("m0 + tile.warp_row()", "n0 + tile.warp_column()", blocks, 16, width)
+            fill(loads, number, operand, schedule)
+    with scope.block(f"tile.each_stage<{type}>({k_extent}, load, [&](int stage, {type} k0)", trailer=");") as stage:
+        if gemm.dot.scales:
+            stage.emit(sums.format("part"))
+        stage.emit(f"tile.multiply_stage({'part' if gemm.dot.scales else 'acc'}, stage);")
+        if gemm.dot.scales:
+            _add_scaled(stage, gemm, fragments)
     Epilogue(scope, gemm.nest, fragments, pairs).write()
     return product(gemm.tile_counts(schedule))
 
 
-def copy_operand(scope: Scope, number: int, operand: Operand, first: str) -> None:
-    """By `cp.async`, 16 bytes at a time."""
-    context = scope.context
-    if matrix := operand_matrix(context, *operand):
-        corner = scope.address(operand.load, matrix.corner)
+def _add_scaled(scope: Scope, gemm: TileScheduler[Any], fragments: Fragments) -> None:
+    """A stage lies within one block of the scales."""
+    count = fragments.width // 2
+    for number, dot in enumerate(gemm.nest.dots):
+        with scope.unrolled("block_", fragments.blocks) as block, block.unrolled("at", count) as one:
+            row = f"{fragments.row} + block_ * 16 + at / 2 % 2 * 8 + threadIdx.x % 32 / 4"
+            column = f"{fragments.column} + at / 4 * 8 + at % 2 + threadIdx.x % 4 * 2"
+            scale = f"{scale_at(one, dot, 0, row, 'k0')} * {scale_at(one, dot, 1, column, 'k0')}"
+            one.emit(f"acc[block_][{number * count} + at] += part[block_][{number * count} + at] * ({scale});")
+
+
+def copy_operand(scope: Scope, number: int, operand: Operand, schedule: TileSchedule) -> None:
+    """16 bytes at a time."""
+    context, first = scope.context, "n0" if number else "m0"
+    if not operand.load:
+        assert scope.parent is not None
+        side, threads = schedule.tile_n if number else schedule.tile_m, WARP * math.prod(warps(schedule))
+        filler = Filler(scope.parent, operand, first, side, threads)
+        step, stage = f"k0 / {LINE_BYTES // operand.dtype.size}", f"tile.lines_of<{number}>(stage)"
+        if filler.is_computed:
+            registers = filler.patches.registers(scope)
+            filler.patches.fetch(scope, filler.column(step), registers)
+            filler.write(scope, step, stage, registers)
+        else:
+            filler.copy(scope, step, stage)
+    elif matrix := operand_matrix(context, operand):
+        corner = scope.address(matrix.access, matrix.corner)
         sizes = [context.size(extent_of(axis), "extent") for axis in (operand.outer, operand.k)]
         pitch = context.size(matrix.dims[1].stride, "pitch", "i64")
         scope.emit(f"tile.copy<{number}>(stage, {corner}, {pitch}, {first}, {sizes[0]}, k0, {sizes[1]});")
 
 
-def gather_operand(scope: Scope, number: int, operand: Operand, first: str, as_value: bool = False) -> None:
+def gather_operand(scope: Scope, number: int, operand: Operand, schedule: TileSchedule, as_value: bool = False) -> None:
     """Gives the tile each element's value, or else its address. Addresses make `mma` faster, and `fma` slower."""
-    context, load, name = scope.context, operand.load, variable_of(operand.outer).name
+    context, name, load = scope.context, variable_of(operand.outer).name, None if as_value else operand.load
     inner = scope.child({variable_of(operand.outer): name, variable_of(operand.k): "k"})
-    with scope.block(f"tile.fill<{number}>([&](int line, int step)", inner, trailer=");"):
-        inner.emit(f"const {context.index_type} {name} = {first} + line, k = k0 + step;")
+    with scope.block(f"tile.{'fill_from' if load else 'fill'}<{number}>([&](int line, int step)", inner, trailer=");"):
+        inner.emit(f"const {context.index_type} {name} = {'n0' if number else 'm0'} + line, k = k0 + step;")
         ends = [context.size(extent_of(axis), "extent") for axis in (operand.outer, operand.k)]
-        address = inner.address(load)
-        element = f"fc::load({address}) : {literal(0, load.dtype).text}" if as_value else f"{address} : nullptr"
-        inner.emit(f"return {name} < {ends[0]} && k < {ends[1]} ? {element};")
+        is_inside, zero = f"{name} < {ends[0]} && k < {ends[1]}", literal(0, operand.value.dtype).text
+        if load:
+            inner.emit(f"return {is_inside} ? {inner.address(load)} : nullptr;")
+        elif operand.load:
+            inner.emit(f"return {is_inside} ? fc::load({inner.address(operand.load)}) : {zero};")
+        else:
+            inner.emit(f"return {zero};", f"!({is_inside})")
+            inner.emit(f"return {operand.value.dtype.name}({inner.value(operand.value).text});")

@@ -1,7 +1,10 @@
 // What the kernels of matrix products have in common.
 #pragma once
 
+#include <grid.cuh>
 #include <tensor_cores.cuh>
+#include "groups.cuh"
+#include "pairs.cuh"
 
 namespace fc {
 
@@ -24,6 +27,29 @@ FC_FUNCTION u32 swizzled(int line, int column) { return line * 128 + (column / 8
 template <bool Transposed>
 FC_FUNCTION u32 offset_of(int across, int k) {
   return Transposed ? across / 64 * 8192 + swizzled(k, across % 64) : swizzled(across, k);
+}
+
+template <class T> using SumOf = typename Choose<is<T, i8>, i32, f32>::type;
+
+FC_FUNCTION u32 word_of(f32 sum) { return bits_of(sum); }
+FC_FUNCTION u32 word_of(i32 sum) { return sum; }
+
+// Adds the product of 16 lines and 8 lines, over 32 bytes of each. Every fp8 number is an f16, whose sums lose nothing.
+template <class Left, class Right>
+FC_FUNCTION void multiply_add(SumOf<Left>* acc, const u32 (&left)[4], u32 right_low, u32 right_high) {
+  if constexpr (is<Left, i8>) {
+    mma_sync_i8(acc, left, right_low, right_high);
+  } else if constexpr (is_fp8<Left>) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const u32 above = left[2 * half], below = left[2 * half + 1], right = half ? right_high : right_low;
+      const auto wide = [](u32 word) { return pair_from_fp8<Left>(word); };
+      mma_sync<f16>(acc, {wide(above), wide(below), wide(above >> 16), wide(below >> 16)},
+                    pair_from_fp8<Right>(right), pair_from_fp8<Right>(right >> 16));
+    }
+  } else {
+    mma_sync<Left>(acc, left, right_low, right_high);
+  }
 }
 
 // Operand 0 is the left one, and the others are the right ones of the products.

@@ -5,30 +5,30 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import Self, TypeVar
 
 from fusecache.codegen.scope import Scope
-from fusecache.core.dtypes import DType
+from fusecache.core.dtypes import I8, DType
 from fusecache.core.formula import Formula
-from fusecache.ir.expr import Expr, ceil_div, linearize, product
+from fusecache.ir.expr import ONE, ZERO, Expr, ceil_div, linearize, minimum, product
 from fusecache.lower.matrices import runs_along
-from fusecache.lower.repack import ALIGNED_ELEMENTS
+from fusecache.lower.nests import Nest
+from fusecache.lower.repack import ALIGNED_BYTES
 from fusecache.lower.segments import Segment
-from fusecache.lower.values import Load, extent_of, variable_of
+from fusecache.lower.values import Load, extent_of, values_of, variable_of
 
 from ..family import Scheduler, Target, TunedRange
 from ..schedule import Schedule, knob
+from .operands import LINE_BYTES, Operand, Route
 
-TILE_K = 64  # of 16-bit operands, which makes each row of a stage one swizzled line of 128 bytes
-LINE_BYTES = 128
 STAGES = tuple(range(2, 17))
 _BAND_ROWS = 2048  # tiles go down bands of this height, so that those in progress share operands in the L2 cache
 
 
 @dataclass(frozen=True)
 class TileSchedule(Schedule):
-    tile_m: int = knob(64, (16, 64, 128, 256))
-    tile_n: int = knob(64, (32, 64, 96, 128, 192, 256))  # for each of two products
+    tile_m: int = knob(64, (8, 16, 64, 128, 256))
+    tile_n: int = knob(64, (16, 32, 64, 96, 128, 160, 192, 224, 256))  # for each of two products
     # No knob, but a fact of the call: whether the left operand comes as a transposed view, and whether the right does.
     transposed: tuple[bool, bool] = (False, False)
 
@@ -42,52 +42,74 @@ class TileSchedule(Schedule):
 T = TypeVar("T", bound=TileSchedule)
 
 
-class Operand(NamedTuple):
-    load: Load
-    outer: Expr  # the axis `m` or `n`
-    k: Expr
-    is_transposed: bool  # contiguous along `outer`
-
-
 class TileScheduler(Scheduler[T]):
+    """A segment of several nests has products that share their left operand, and differ only in N."""
+
     pins_must_hold = True
 
     def __init__(self, segment: Segment, target: Target) -> None:
         super().__init__(segment, target)
         self.batches, self.m, self.n = self.nest.shape
-        self.k, self.products = extent_of(self.nest.dots[0].axis), len(self.nest.dots)
+        self.dot, self.products = self.nest.dots[0], len(self.nest.dots)
+        self.k, self.is_grouped = extent_of(self.dot.axis), self.dot.end is not None
+
+    def for_nest(self, nest: Nest) -> Self:
+        return self if len(self.segment.nests) == 1 else type(self)(self.segment._replace(nests=(nest,)), self.target)
 
     def operands(self, transposed: tuple[bool, bool] = (False, False)) -> list[Operand]:
         """The left one, and then the right one of each product."""
-        found = []
-        for side, dot in [(0, self.nest.dots[0]), *((1, dot) for dot in self.nest.dots)]:
-            load, outer = dot.args[side], dot.index[1 + side]
-            assert isinstance(load, Load)
-            is_transposed = runs_along(load, outer) and not runs_along(load, dot.axis)
-            found.append(Operand(load, outer, dot.axis, is_transposed != transposed[side]))
-        return found
+        return [one for nest in self.segment.nests for one in operands_of(nest, transposed)]
 
     def columns(self, schedule: T) -> int:
         """Of a tile's accumulators. Two products lie side by side."""
         return schedule.tile_n * self.products
 
     def tile_counts(self, schedule: T, tiles_m: int = 1) -> tuple[Expr, Expr, Expr]:
-        """Along the batch, M and N, with `tiles_m` neighbouring tiles counted as one."""
-        return self.batches, ceil_div(self.m, schedule.tile_m * tiles_m), ceil_div(self.n, schedule.tile_n)
+        """Along the batch, M and N, with `tiles_m` neighbouring tiles counted as one. For groups, the most possible."""
+        rows = schedule.tile_m * tiles_m
+        across = sum((ceil_div(nest.shape[2], schedule.tile_n) for nest in self.segment.nests), ZERO)
+        if self.is_grouped:
+            return ONE, minimum(self.m // rows + self.batches + 1, self.m), across
+        return self.batches, ceil_div(self.m, rows), across
 
-    def open_tile(self, scope: Scope, schedule: T, number: str, tiles_m: int = 1, below: str = "") -> None:
-        """Defines `batch`, and the tile's first row `m0` and column `n0`."""
+    def tile_count(self, scope: Scope, schedule: T, tiles_m: int = 1) -> str:
+        """For a grouped product this defines `groups`, which reads the offsets. It takes whole warps."""
+        context, counts = scope.context, self.tile_counts(schedule, tiles_m)
+        if self.dot.end is None:
+            return context.size(product(counts), "tiles")
+        context.strided.update((load.buffer, None) for load in values_of([self.dot.end], Load))
+        sizes = f"{context.size(self.batches, 'group_count')}, {context.size(self.m, 'rows')}"
+        header = f"const auto groups = fc::groups_of<{schedule.tile_m * tiles_m}>({sizes}, [&](int group)"
+        with scope.block(header, scope.child({variable_of(self.dot.index[0]): "group"}), trailer=");") as inner:
+            inner.emit(f"return {inner.value(self.dot.end).text};")
+        return f"{context.index_type}(groups.tiles) * {context.size(counts[2], 'tiles_across')}"
+
+    def open_tile(self, scope: Scope, schedule: T, number: str, tiles_m: int = 1, below: str = "") -> str:
+        """Defines `batch`, and the tile's first row `m0` and column `n0`. It gives the end of its rows."""
         context, type, rows = scope.context, scope.context.index_type, schedule.tile_m * tiles_m
         counts = self.tile_counts(schedule, tiles_m)
-        down, across = context.size(counts[1], "tiles_down"), context.size(counts[2], "tiles_across")
+        down = "groups.tiles" if self.is_grouped else context.size(counts[1], "tiles_down")
+        across = context.size(counts[2], "tiles_across")
         for extent in (product(counts), *self.nest.shape):
             context.require_narrow(extent)
         place = scope.declare(
             "auto", "place", f"fc::place_of<{_BAND_ROWS // rows}, {type}>({number}, {down}, {across})"
         )
-        corner = f"m0 = {place}.row * {rows}{below}, n0 = {place}.column * {schedule.tile_n}"
-        scope.emit(f"const {type} batch = {place}.batch, {corner};")
-        scope.axes[variable_of(self.nest.dots[0].index[0])] = "batch"
+        batch, top = f"{place}.batch", f"{place}.row * {rows}"
+        if self.is_grouped:
+            scope.emit(f"const fc::Group group = groups.find({place}.row);")
+            batch, top = "group.number", "group.top"
+        scope.emit(f"const {type} batch = {batch}, m0 = {top}{below}, n0 = {place}.column * {schedule.tile_n};")
+        scope.axes[variable_of(self.dot.index[0])] = "batch"
+        return "group.end" if self.is_grouped else context.size(self.m, "rows")
+
+    def open_own_tile(self, scope: Scope, schedule: T, number: str) -> tuple[str, str]:
+        """Where each block has one tile. It gives the end of its rows, and how many elements of K it multiplies."""
+        k = scope.context.size(self.k, "k_extent")
+        if not self.is_grouped:
+            return self.open_tile(scope, schedule, number), k
+        scope.emit("return;", f"{number} >= {self.tile_count(scope, schedule)}")
+        return self.open_tile(scope, schedule, number), f"(group.is_rest ? 0 : {k})"
 
     def objection_to_pins(self, defaults: Sequence[T]) -> str:
         reasons = [self.objection(schedule) for schedule in defaults]
@@ -101,29 +123,62 @@ class TileScheduler(Scheduler[T]):
         return False
 
 
+def operands_of(nest: Nest, transposed: tuple[bool, bool] = (False, False)) -> list[Operand]:
+    found = []
+    for side, dot in [(0, nest.dots[0]), *((1, dot) for dot in nest.dots)]:
+        operand = Operand(dot.args[side], dot.index[1 + side], dot.axis, False)
+        if load := operand.load:
+            is_transposed = runs_along(load, operand.outer) and not runs_along(load, dot.axis)
+            operand = operand._replace(is_transposed=is_transposed != transposed[side])
+        found.append(operand)
+    return found
+
+
 class TensorCoreScheduler(TileScheduler[T]):
     needs_aligned_operands = True
 
     @functools.cached_property
-    def dtype(self) -> DType:
-        return self.operands()[0].load.buffer.dtype
+    def dtypes(self) -> tuple[DType, DType]:
+        left, right = self.operands()[:2]
+        return left.dtype, right.dtype
+
+    @property
+    def tile_k(self) -> int:
+        return LINE_BYTES // self.dtypes[0].size
+
+    @functools.cached_property
+    def routes(self) -> tuple[Route, Route]:
+        left, right = self.operands()[:2]
+        return left.route, right.route
+
+    @property
+    def is_usual(self) -> bool:
+        """Whether it is of two plain matrices of 16 bits."""
+        return self.routes == (Route.PLAIN, Route.PLAIN) and self.dtypes[0].size == 2 and not self.is_grouped
 
     def refusal(self) -> str:
-        if self.dtype.size == 2 and all(operand.load.buffer.dtype == self.dtype for operand in self.operands()):
-            return ""
-        return "tensor cores need both operands in f16, or both in bf16"
+        left, *rights = (operand.dtype for operand in self.operands())
+        is_taken = self.dot.is_fp8 or left == I8 or (left == rights[0] and left.is_narrow and left.size == 2)
+        return "" if is_taken and len(set(rights)) == 1 else "tensor cores need both operands in f16, or both in bf16"
+
+    def reads_vectors(self, schedule: T) -> bool:
+        """Whether each operand can move 16 bytes at a time. Bytes reach tensor cores only along K."""
+        operands = self.operands(schedule.transposed)
+        return all(one.packing and not (one.is_transposed and one.dtype.size == 1) for one in operands)
 
     def needs(self, schedule: T) -> list[Formula]:
-        return [("ge", self.k.formula(), 1)]
+        return [("ge", self.k.formula(), 1), self.reads_vectors(schedule)]
 
     def objection(self, schedule: T) -> str:
         left, right = self.operands(schedule.transposed)[:2]
+        if schedule.tile_m < 16 or schedule.tile_n < 32:
+            return "only stream takes a tile_m of 8, or a tile_n of 16"
         if (left.is_transposed and schedule.tile_m % 64) or (right.is_transposed and schedule.tile_n % 64):
             return "a tile's side must be a multiple of 64 where its operand is contiguous along it"
         return ""
 
     def peelable_lengths(self) -> list[Expr]:
-        return [self.n]
+        return [nest.shape[2] for nest in self.segment.nests]
 
     def stage_bytes(self, schedule: T) -> int:
         return (schedule.tile_m + self.columns(schedule)) * LINE_BYTES
@@ -143,33 +198,38 @@ class TensorCoreScheduler(TileScheduler[T]):
     def with_transposed_operands(self, schedule: T) -> list[tuple[T, frozenset[str]]]:
         """The schedule for each choice of operands that a caller can pass as transposed views."""
 
-        def is_free(operand: Operand) -> bool:
-            last = {index.variables for index in operand.load.index[-2:]}
-            return not operand.load.buffer.workspace and last == {operand.outer.variables, operand.k.variables}
+        def free_tensor(operand: Operand) -> str:
+            if not (load := operand.load) or load.buffer.workspace:
+                return ""
+            last = {index.variables for index in load.index[-2:]}
+            return load.buffer.name if last == {operand.outer.variables, operand.k.variables} else ""
 
-        left, *rights = self.operands()
-        found = []
+        operands, found = self.operands(), []
         for transposed in ((True, False), (False, True), (True, True)):
-            operands = [*([left] if transposed[0] else []), *(rights if transposed[1] else [])]
-            if all(map(is_free, operands)):
-                names = frozenset(operand.load.buffer.name for operand in operands)
+            names = frozenset(free_tensor(one) for one in operands if transposed[one.outer != operands[0].outer])
+            if "" not in names:
                 found.append((replace(schedule, transposed=transposed), names))
         return found
 
     def reads_in_place(self, sizes: Mapping[str, int]) -> bool:
         """Whether each operand has rows that start at multiples of 16 bytes."""
-        for load in (operand.load for operand in self.operands()):
+        for operand in self.operands():
+            if not (load := operand.load):
+                if operand.packing and operand.packing.dim is not None:
+                    return False
+                continue
+            elements = ALIGNED_BYTES // operand.dtype.size
             strides = linearize(load.index, load.buffer.shape).by_varying_part()
             inner = next((atoms for atoms, stride in strides.items() if atoms and stride == 1), None)
             others = {atoms: stride.at(sizes) for atoms, stride in strides.items() if atoms != inner}
-            if not inner or any(
-                stride % ALIGNED_ELEMENTS or (atoms and stride < 0) for atoms, stride in others.items()
-            ):
+            if not inner or any(stride % elements or (atoms and stride < 0) for atoms, stride in others.items()):
+                return False
+            if operand.is_transposed and operand.dtype.size == 1:
                 return False
         return True
 
     def cannot_copy_operands(self) -> Formula:
         """The copy of an operand with a stride of 0 could take any amount of memory."""
-        buffers = dict.fromkeys(operand.load.buffer for operand in self.operands())
+        buffers = dict.fromkeys(operand.load.buffer for operand in self.operands() if operand.load)
         strides = [f"{one.name}.stride{dim}" for one in buffers if not one.workspace for dim in range(len(one.shape))]
         return bool(strides) and ("any", *(("eq", stride, 0) for stride in strides))

@@ -1,4 +1,4 @@
-// A ring of stages between the producer, which loads a matrix product's operands by TMA, and the consumer warpgroups.
+// A ring of stages between the producer, which loads a matrix product's operands, and the consumer warpgroups.
 //
 // Each stage has two mbarriers. `full` completes when its bytes have landed, and `empty` when every warp that reads it is
 // done, in all the blocks that the producer multicasts to. Every thread keeps its own count of the stage and its phase.
@@ -8,20 +8,32 @@
 
 namespace fc {
 
-template <class T, int TileM, int TileN, int Products, bool LeftTransposed, bool RightTransposed, int Stages, int Cluster, bool Pingpong>
+// How stages are filled. One thread loads `TmaLines` by TMA. The producer's whole warpgroup copies or computes the others.
+template <int TmaLines, bool Copies, bool Computes, int Registers>
+struct Producer {
+  static constexpr int kTmaBytes = 128 * TmaLines, kArrivals = (TmaLines > 0) + 128 * (Copies + Computes), kRegisters = Registers;
+  static constexpr bool kCopies = Copies, kComputes = Computes;
+};
+
+// The scales of one stage: of a thread's two rows in each block, and of each piece of the columns.
+template <int Blocks, int Pieces> struct Scales { f32 left[Blocks][2], right[Pieces]; };
+
+template <class Left, class Right, int TileM, int TileN, int Products, bool LeftTransposed, bool RightTransposed, int Stages,
+          int Cluster, bool Pingpong, class Fills>
 struct Pipeline {
-  static constexpr int kConsumers = Pingpong || TileM > 64 ? 2 : 1, kReaders = Pingpong ? 1 : kConsumers;
+  using Sum = SumOf<Left>;
+  static constexpr int kConsumers = Pingpong || TileM > 64 ? 2 : 1, kReaders = Pingpong ? 1 : kConsumers, kTileK = 128 / sizeof(Left);
   static constexpr int kStageBytes = (TileM + Products * TileN) * 128, kSlabBytes = 16 * 128, kMbarrierBytes = 24;
 
-  const u32 memory = tile_memory();
+  const u32 memory = tile_memory(), block;
   const int warp = warp_index(), splits, first_step, end_step;
   u32 stage = 0, phase = 0, turn = 0, slabs = 0;
 
   // `splits` is a power of two, and no more than `steps`.
-  FC_FUNCTION Pipeline(int steps, int splits)
-      : splits(splits), first_step(i64(steps) * part() / splits), end_step(i64(steps) * (part() + 1) / splits) {
+  FC_FUNCTION Pipeline(u32 block, int steps, int splits)
+      : block(block), splits(splits), first_step(i64(steps) * part() / splits), end_step(i64(steps) * (part() + 1) / splits) {
     if (threadIdx.x == 0) {
-      for (int i = 0; i < Stages; ++i) mbarrier_init(full(i), 1), mbarrier_init(empty(i), 4 * kReaders * Cluster);
+      for (int i = 0; i < Stages; ++i) mbarrier_init(full(i), Fills::kArrivals), mbarrier_init(empty(i), 4 * kReaders * Cluster);
       for (int group = 0; group < 2 * Pingpong; ++group) mbarrier_init(turn_of(group), 4);
       fence_mbarrier_init();
     }
@@ -30,13 +42,14 @@ struct Pipeline {
     else barrier();
   }
 
-  FC_FUNCTION int rank() const { return blockIdx.x % Cluster; }
-  FC_FUNCTION int part() const { return blockIdx.x & (splits - 1); }
-  FC_FUNCTION int first_tile() const { return blockIdx.x / Cluster / splits; }
+  FC_FUNCTION int rank() const { return block % Cluster; }
+  FC_FUNCTION int part() const { return block & (splits - 1); }
+  FC_FUNCTION int first_tile() const { return block / Cluster / splits; }
   FC_FUNCTION int warpgroup() const { return warp / 4; }
   FC_FUNCTION int group_row() const { return Pingpong ? 0 : warpgroup() * (TileM / kConsumers); }
   FC_FUNCTION int warp_row() const { return group_row() + warp % 4 * 16; }
   FC_FUNCTION bool is_producer() const { return warpgroup() == kConsumers; }
+  FC_FUNCTION bool is_producer_warp() const { return warp == 4 * kConsumers; }
   FC_FUNCTION bool is_producer_thread() const { return threadIdx.x == 128 * kConsumers; }
 
   FC_FUNCTION u32 lines(int first) const { return memory + stage * kStageBytes + first * 128; }
@@ -56,12 +69,18 @@ struct Pipeline {
   }
 
   FC_FUNCTION void start_producer() const {
-    if constexpr (kConsumers == 2) setmaxnreg_dec<40>();
+    if constexpr (kConsumers == 2) setmaxnreg_dec<Fills::kRegisters>();
   }
 
   FC_FUNCTION void acquire_stage() const {
     mbarrier_wait(empty(stage), phase ^ 1);
-    mbarrier_arrive_expect_tx(full(stage), kStageBytes);
+    if (Fills::kTmaBytes && (Fills::kArrivals == 1 || is_producer_thread())) mbarrier_arrive_expect_tx(full(stage), Fills::kTmaBytes);
+  }
+
+  FC_FUNCTION void publish_stage() {
+    if constexpr (Fills::kCopies) mbarrier_arrive_after_copies(full(stage));
+    if constexpr (Fills::kComputes) fence_proxy_async(), mbarrier_arrive(full(stage));
+    advance();
   }
 
   // Of an operand that a cluster shares, each block loads a part for all.
@@ -73,7 +92,7 @@ struct Pipeline {
       for (int panel = 0; panel < Side; panel += 64)
         tma_load<Sharers>(to + (panel + own) * 128, full(stage), map, first + panel, step * 64 + own, batch...);
     } else {
-      tma_load<Sharers>(to + own * 128, full(stage), map, step * 64, first + own, batch...);
+      tma_load<Sharers>(to + own * 128, full(stage), map, step * kTileK, first + own, batch...);
     }
   }
 
@@ -96,7 +115,7 @@ struct Pipeline {
   }
 
   FC_FUNCTION void start_consumer() {
-    if constexpr (kConsumers == 2) setmaxnreg_inc<232>();
+    if constexpr (kConsumers == 2) setmaxnreg_inc<(504 - Fills::kRegisters) / 2>();
     if (Pingpong && warpgroup()) skip_a_tile();
   }
 
@@ -106,14 +125,60 @@ struct Pipeline {
     if (Cluster > 1 && lane < Cluster) mbarrier_arrive_remote(lane, empty(number));
   }
 
+  // `cp.async` writes as ordinary stores do, and its thread has gone on before it could put a fence after them.
+  FC_FUNCTION void await_stage() const {
+    mbarrier_wait(full(stage), phase);
+    if constexpr (Fills::kCopies) fence_proxy_async();
+  }
+
+  // For a warpgroup that has no rows in the tile.
+  FC_FUNCTION void pass_tile() {
+    for (int step = first_step; step < end_step; ++step) mbarrier_wait(full(stage), phase), sync_warp(), release(stage), advance();
+  }
+
+  // Tensor cores for fp8 keep few bits of a sum, so each stage's is made apart, scaled, and added in f32.
+  // One warpgroup adds while the other multiplies.
+  template <int Pieces, int Blocks, int Count, class ScalesAt>
+  FC_FUNCTION void multiply_and_promote(f32 (&acc)[Blocks][Count], ScalesAt scales_at) {
+    constexpr int count = Count / Pieces;
+    Scales<Blocks, Pieces> next;
+    scales_at(next, first_step);
+#pragma unroll 1
+    for (int step = first_step; step < end_step; ++step) {
+      const Scales<Blocks, Pieces> scales = next;
+      scales_at(next, minimum(step + 1, end_step - 1));
+      await_stage();
+#pragma unroll
+      for (int i = 0; i < Blocks * Pieces; ++i) {
+        const int block = i / Pieces, piece = i % Pieces;
+        f32 part[count];
+        wgmma_fence();
+#pragma unroll
+        for (int k = 0; k < 4; ++k)
+          wgmma<Left, Right, false, false>(part, lines(group_row() + block * 64) + k * 32, lines(TileM + piece * 2 * count) + k * 32, k > 0);
+        wgmma_commit_group();
+        wgmma_wait_group<0>();
+        if (i == Blocks * Pieces - 1) release(stage);
+#pragma unroll
+        for (int j = 0; j < count; ++j) {
+          fence_operand(part[j]);
+          acc[block][piece * count + j] += part[j] * (scales.left[block][j / 2 % 2] * scales.right[piece]);
+        }
+#pragma unroll
+        for (int j = 0; j < count; ++j) fence_operand(acc[block][piece * count + j]);  // or two parts would be live at once
+      }
+      advance();
+    }
+  }
+
   template <int Blocks, int Count>
-  FC_FUNCTION void multiply(f32 (&acc)[Blocks][Count]) {
+  FC_FUNCTION void multiply(Sum (&acc)[Blocks][Count]) {
     // Taking turns also keeps a warpgroup from waiting for a phase that is two ahead, which a parity cannot tell.
     if constexpr (Pingpong) mbarrier_wait(turn_of(warpgroup()), turn ^ !warpgroup());
     u32 previous = 0;
 #pragma unroll 1
     for (int step = first_step; step < end_step; ++step) {
-      mbarrier_wait(full(stage), phase);
+      await_stage();
       wgmma_fence();
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
@@ -121,7 +186,7 @@ struct Pipeline {
         for (int block = 0; block < Blocks; ++block) {
           const u32 left = lines(group_row() + block * 64) + k * (LeftTransposed ? 2048 : 32);
           const u32 right = lines(TileM) + k * (RightTransposed ? 2048 : 32);
-          wgmma<T, LeftTransposed, RightTransposed>(acc[block], left, right, k > 0 || step > first_step);
+          wgmma<Left, Right, LeftTransposed, RightTransposed>(acc[block], left, right, k > 0 || step > first_step);
         }
       }
       wgmma_commit_group();
@@ -143,21 +208,24 @@ struct Pipeline {
 
   // Adds the accumulators of a split K, in the order of its blocks. True in the warps of the first block that are `wanted`.
   template <int Blocks, int Count>
-  FC_FUNCTION bool gather(f32 (&acc)[Blocks][Count], bool wanted) const {
+  FC_FUNCTION bool gather(Sum (&acc)[Blocks][Count], bool wanted) const {
     if (splits == 1) return wanted;
     const auto place = [&](int i) { return memory + (i * 32 * kConsumers + threadIdx.x) * 16; };
     leave();  // every stage has been read
     if (wanted && part()) {
 #pragma unroll
-      for (int i = 0; i < Blocks * Count; i += 4) write_four(place(i), acc[i / Count] + i % Count);
+      for (int i = 0; i < Blocks * Count; i += 4) {
+        const Sum* const own = acc[i / Count] + i % Count;
+        write_vector(place(i), word_of(own[0]), word_of(own[1]), word_of(own[2]), word_of(own[3]));
+      }
     }
     leave();
     for (int other = 1; wanted && !part() && other < splits; ++other) {
-      f32 theirs[Blocks * Count];
+      u32 theirs[Blocks * Count];
 #pragma unroll
-      for (int i = 0; i < Blocks * Count; i += 4) read_four_remote(other, theirs + i, place(i));
+      for (int i = 0; i < Blocks * Count; i += 4) read_vector_remote(other, theirs + i, place(i));
 #pragma unroll
-      for (int i = 0; i < Blocks * Count; ++i) acc[i / Count][i % Count] += theirs[i];
+      for (int i = 0; i < Blocks * Count; ++i) acc[i / Count][i % Count] = add(acc[i / Count][i % Count], decode<Sum>(theirs[i]));
     }
     return wanted && !part();
   }
@@ -185,6 +253,20 @@ struct Pipeline {
     fence_proxy_async();
     sync_warp();
     if (threadIdx.x % 32 == 0) tma_store(own, map, at...);
+  }
+
+  // For aligned rows that end where TMA would not stop, as a group's do.
+  template <class Stored>
+  FC_FUNCTION void store_vectors(Stored* corner, i64 pitch, const f32 (&values)[2][8][2], int rows, int columns) {
+    const u32 own = fill_slab<Stored>(values);
+    const int top = threadIdx.x % 32 / 8, column = threadIdx.x % 8 * 8;
+    sync_warp();
+    u32 words[4][4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) read_vector(words[i], own + swizzled(top + 4 * i, column));
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (top + 4 * i < rows && column < columns) write<16>(corner + (top + 4 * i) * pitch + column, words[i]);
   }
 
   // For rows of any alignment: neighbouring lanes store neighbouring elements, of the first `rows` and `columns`.

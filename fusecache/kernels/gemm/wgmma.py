@@ -15,16 +15,19 @@ from typing import Any
 from fusecache.codegen.loops import ThreadBlock
 from fusecache.codegen.scope import Scope
 from fusecache.ir.expr import ONE, Expr, lift, product
+from fusecache.ir.graph import SCALE_BLOCK
 from fusecache.lower.nests import Nest
 
 from ..family import Launch
 from ..schedule import Option, Schedule
 from .mma import MmaScheduler
+from .operands import Route
+from .scales import has_blocks_of_columns
 from .tiles import TensorCoreScheduler
-from .wgmma_code import emit_pipeline
+from .wgmma_code import PipelineWriter
 from .wgmma_shape import WgmmaSchedule, WgmmaShape
 
-_MOST_ACCUMULATORS = 192  # in a thread's registers
+_FEWEST_SPARE_REGISTERS = 24
 _SHORT_K = 2048  # on an H100, hiding the epilogue paid at a K of 1,024, and a larger tile at 4,096
 
 
@@ -35,7 +38,35 @@ class WgmmaScheduler(TensorCoreScheduler[WgmmaSchedule]):
     def _tile(self, tile_m: int, columns: int, peel: bool) -> WgmmaSchedule:
         return WgmmaSchedule(tile_m, self.tile_n_for(columns), stages=8, peel=peel)
 
+    def refusal(self) -> str:
+        if not all(has_blocks_of_columns(dot) for nest in self.segment.nests for dot in nest.dots if dot.scales):
+            return "wgmma needs a scale for each block of 128 columns, not for each column"
+        return super().refusal()
+
+    def _for_unusual_operands(self, peel: bool) -> list[Option]:
+        """The side that is computed is the shorter, so that each of its elements serves more results."""
+        right = self.routes[1]
+        medium, small = self._tile(128, 128, peel), replace(self._tile(64, 128, peel), stages=16)
+        if right is Route.PLAIN:
+            large = replace(self._tile(128, 256, peel), cluster=1 if self.is_grouped else 2)
+        else:
+            large = self._tile(256, 128, peel)
+        if self.is_grouped:
+            is_full = ("ge", self.m.formula(), (self.batches * 48).formula())
+            return [Option(medium)] if peel else [Option(large, (is_full,)), Option(small)]
+        few = replace(self._tile(64, 64, peel), split=8)
+        if peel:
+            return [Option(medium, self.has_tiles(medium, 48)), Option(few)]
+        return [
+            Option(large, (("gt", self.m.formula(), 128), *self.has_tiles(large, 100))),
+            Option(medium, self.has_tiles(medium, 64)),
+            Option(small, (("ge", product(self.tile_counts(small)).formula(), 96),)),
+            Option(few),
+        ]
+
     def defaults(self, peel: bool) -> list[Option]:
+        if not self.is_usual:
+            return self._for_unusual_operands(peel)
         large, medium = replace(self._tile(128, 256, peel), cluster=2), self._tile(128, 128, peel)
         anywhere = [Option(medium, self.has_tiles(medium, 48)), Option(replace(self._tile(64, 64, peel), split=8))]
         rows, is_gated = self.m.formula(), self.products == 2 and not self.operands()[1].is_transposed
@@ -82,8 +113,14 @@ class WgmmaScheduler(TensorCoreScheduler[WgmmaSchedule]):
         shape, columns = WgmmaShape(self, schedule), self.columns(schedule)
         if schedule.tile_m < 64 or schedule.cluster > 2:
             return "wgmma takes a tile_m from 64, and a cluster of 1 or 2"
-        if columns > 256 or shape.accumulators > _MOST_ACCUMULATORS:
+        if columns > 256 or shape.accumulators > 192 or shape.spare_registers < _FEWEST_SPARE_REGISTERS:
             return "the tile's accumulators would not fit in the registers"
+        if schedule.cluster > 1 and self.routes[1] is not Route.PLAIN:
+            return "a cluster shares only a right operand that is a plain matrix"
+        if (self.is_grouped and schedule.split > 1) or (schedule.pingpong and (self.is_grouped or shape.piece)):
+            return "groups go with no split, and neither groups nor fp8 with pingpong"
+        if shape.piece and (shape.piece % 32 or (self.dot.scales and SCALE_BLOCK % shape.piece)):
+            return "for fp8 a tile_n must be 32, 64, 128 or 256, or without block scales 96 or 192"
         if schedule.split > 1 and (schedule.cluster > 1 or schedule.pingpong):
             return "a split goes with neither a cluster nor pingpong"
         if schedule.split > 1 and 4 * schedule.tile_m * columns > shape.ring_bytes:
@@ -101,6 +138,6 @@ class WgmmaScheduler(TensorCoreScheduler[WgmmaSchedule]):
         )
 
     def emit(self, scope: Scope, nest: Nest, schedule: WgmmaSchedule, block: ThreadBlock) -> Expr:
-        shape = WgmmaShape(self, schedule)
-        emit_pipeline(scope, shape)
-        return shape.clusters * block.cluster
+        shape, own = WgmmaShape(self, schedule), self.for_nest(nest)
+        PipelineWriter(scope, shape, own).write(block.number)
+        return shape.clusters(own) * block.cluster

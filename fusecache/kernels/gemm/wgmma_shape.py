@@ -9,7 +9,8 @@ from fusecache.core.formula import MULTIPROCESSORS
 from fusecache.ir.expr import ONE, Expr, ceil_div, lift, maximum, minimum, power_of_two_above, product, size
 
 from ..schedule import CLUSTERS, knob
-from .tiles import STAGES, TILE_K, TensorCoreScheduler, TileSchedule
+from .operands import Route
+from .tiles import STAGES, TensorCoreScheduler, TileSchedule
 
 _SHARED_BYTES = 227 << 10
 _HALF_OF_SHARED_BYTES = 113 << 10  # clusters of a split fill the GPU only where two blocks share a multiprocessor
@@ -33,9 +34,14 @@ class WgmmaShape:
         self.gemm, self.schedule = gemm, schedule
         self.consumers = 2 if schedule.pingpong or schedule.tile_m > 64 else 1  # the warpgroups that multiply
         # Registers pass between whole warpgroups, so where two consumers need more, the producer is a whole one too.
-        self.threads = 384 if self.consumers == 2 else 160
+        self.has_fillers = gemm.routes != (Route.PLAIN, Route.PLAIN)  # the producer's whole warpgroup has work
+        self.threads = 384 if self.consumers == 2 else 256 if self.has_fillers else 160
+        self.producer_registers = 104 if Route.COMPUTED in gemm.routes else 56 if self.has_fillers else 40
         self.row_blocks = schedule.tile_m // 64 // (1 if schedule.pingpong else self.consumers)  # of 64, in a consumer
         self.accumulators = self.row_blocks * gemm.columns(schedule) // 2  # in a thread
+        # An fp8 product multiplies its columns piece by piece, each into further accumulators.
+        self.piece = schedule.tile_n // (2 if schedule.tile_n > 128 else 1) if gemm.dot.is_fp8 else 0
+        self.spare_registers = (504 - self.producer_registers) // 2 - self.accumulators - self.piece // 2
         fixed_bytes = self.consumers * _STAGING_BYTES + _OTHER_BYTES
         room = (_HALF_OF_SHARED_BYTES if schedule.split > 1 else _SHARED_BYTES) - fixed_bytes
         self.stages = max(min(schedule.stages, room // gemm.stage_bytes(schedule)), 2)
@@ -53,11 +59,13 @@ class WgmmaShape:
         if self.schedule.split == 1:
             return ONE
         wanted = ceil_div(lift(self.gemm.chip.full_wave), maximum(self.tiles, 1))
-        possible = self.gemm.k // (2 * _FEWEST_STEPS * TILE_K)
+        possible = self.gemm.k // (2 * _FEWEST_STEPS * self.gemm.tile_k)
         return minimum(power_of_two_above(minimum(wanted, possible)), self.schedule.split)
 
-    @functools.cached_property
-    def clusters(self) -> Expr:
-        """Persistent ones are as few as need no further wave, so that a wave's tiles share more of their operands."""
-        waves = ceil_div(self.tiles, maximum(size(MULTIPROCESSORS) // self.schedule.cluster, 1))
-        return self.tiles if self.schedule.split > 1 else ceil_div(self.tiles, maximum(waves, 1))
+    def clusters(self, part: TensorCoreScheduler[WgmmaSchedule]) -> Expr:
+        """For one of the nests. Persistent ones are as few as need no further wave, and so share more operands."""
+        tiles = product(part.tile_counts(self.schedule, self.schedule.cluster))
+        room = size(MULTIPROCESSORS) // self.schedule.cluster - (len(self.gemm.segment.nests) - 1)
+        if self.gemm.is_grouped:
+            return minimum(tiles, maximum(room, 1))
+        return tiles if self.schedule.split > 1 else ceil_div(tiles, maximum(ceil_div(self.tiles, maximum(room, 1)), 1))

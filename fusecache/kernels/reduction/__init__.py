@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from fusecache.lower.carry import parts_of
@@ -19,9 +20,10 @@ class Reductions(Family):
     def accepts(self, nest: Nest) -> bool:
         return bool(nest.reductions)
 
-    def choose(self, usable: list[Scheduler[Any]], pinned: object) -> list[Scheduler[Any]]:
+    def choose(self, usable: list[Scheduler[Any]], pins: Mapping[str, Any]) -> list[Scheduler[Any]]:
         """That which runs along memory, unless the other is pinned. Where both do, the call's sizes decide."""
         by_name, nest = {one.name: one for one in usable}, usable[0].nest
+        pinned = pins.get("scheduler")
         if parts_of(nest) is not None:
             return [by_name["row"]]
         if str(pinned) in by_name or "column" not in by_name or not nest.runs_down_columns:

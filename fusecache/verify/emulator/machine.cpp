@@ -2,10 +2,13 @@
 //
 // The blocks of a cluster are live together. Clusters, warps and lanes run in an order that keeps changing, and each
 // warp runs as far as it can before the next starts. Code that lacks a barrier then reads stale or poisoned shared
-// memory, and fails a test.
+// memory, and fails a test. So does code that lacks a wait, since asynchronous work is put off until then.
 #include <stdint.h>
 #include <string.h>
 #include <sys/mman.h>
+
+#include <unordered_map>
+#include <vector>
 
 #include "machine.h"
 
@@ -42,7 +45,6 @@ namespace {
 
 constexpr int kWarp = 32, kMaxThreads = 1024, kMaxCluster = 16, kMaxSlots = 4096;
 constexpr size_t kStackBytes = 256 << 10, kStaticBytes = 48 << 10, kSharedBytes = 227 << 10;
-constexpr int kPoison = 0x7f;
 
 // A meeting of threads, which ends when its generation changes. An mbarrier is one that also counts bytes down.
 struct Meeting { int arrived; unsigned generation; };
@@ -82,8 +84,21 @@ struct Grid {
   size_t shared_used;
 };
 
+struct Work {
+  void (*run)(const void*);
+  int group;
+  alignas(16) char data[kMostWorkBytes];
+};
+
+struct Pending {
+  std::vector<Work> work;
+  int groups;
+};
+
 // The caller runs one grid at a time.
 Grid grid;
+Pending pending[kMaxCluster][kMaxThreads][kQueues];
+std::unordered_map<const void*, std::vector<Work>> in_flight;
 uint64_t random_state = 1;
 
 unsigned next_random() { return (random_state = random_state * 6364136223846793005u + 1442695040888963407u) >> 33; }
@@ -157,7 +172,35 @@ void st_async(int rank, unsigned* slot, unsigned word, void* mbarrier) {
   theirs.generation = !(theirs.arrived -= sizeof word);
 }
 
+Pending& own(Queue queue) { return pending[grid.machine.block.x % grid.cluster][grid.current][queue]; }
+
+void defer(Queue queue, void (*run)(const void*), const void* data, int bytes) {
+  own(queue).work.push_back({run, own(queue).groups});
+  memcpy(own(queue).work.back().data, data, bytes);
+}
+
+void commit_group(Queue queue) { ++own(queue).groups; }
+
+void wait_group(Queue queue, int left) {
+  std::vector<Work>& work = own(queue).work;
+  auto next = work.begin();
+  for (; next != work.end() && next->group < own(queue).groups - left; ++next) next->run(next->data);
+  work.erase(work.begin(), next);
+}
+
+void hand_over(Queue queue, const void* phase) {
+  std::vector<Work>& work = own(queue).work;
+  in_flight[phase].insert(in_flight[phase].end(), work.begin(), work.end());
+  work.clear();
+}
+
+void land(const void* phase) {
+  for (const Work& one : in_flight[phase]) one.run(one.data);
+  in_flight[phase].clear();
+}
+
 void run_thread() {
+  for (int queue = 0; queue < kQueues; ++queue) own(Queue(queue)).work.clear();
   grid.entry(&grid.machine, grid.parameters);
   fiber().finished = true;
   end_if_complete(grid.block->barrier, --grid.block->running);
@@ -199,6 +242,7 @@ void run_cluster(unsigned first_block) {
   const int warps = grid.cluster * grid.threads / kWarp;
   grid.slot_count = grid.shared_used = 0;
   grid.cluster_barrier = {};
+  in_flight.clear();
   for (int rank = 0; rank < grid.cluster; ++rank) start_block(*grid.blocks[rank]);
   for (bool running = true; running && !grid.error;) {
     const unsigned order = next_random();
@@ -233,7 +277,8 @@ extern "C" __attribute__((visibility("default"))) const char* launch(
   }
   grid.machine = {{}, {}, {width, height, 1}, {unsigned(blocks), 1, 1},
                   spans, span_count, barrier, shuffle, shared, nullptr, dynamic_bytes,
-                  cluster_arrive, cluster_wait, mbarrier_init_expect_tx, st_async, mbarrier_wait_cluster, fail};
+                  cluster_arrive, cluster_wait, mbarrier_init_expect_tx, st_async, mbarrier_wait_cluster, fail,
+                  defer, commit_group, wait_group, hand_over, land};
   grid.entry = entry;
   grid.parameters = parameters;
   grid.error = nullptr;

@@ -14,6 +14,7 @@ from torch import Tensor
 from fusecache.frontend.ops import FUNCTIONS
 
 from ..reference.philox import uniform
+from .products import STAND_INS
 from .widened import Wide, declared, leaves, mapped, rounded
 
 
@@ -42,6 +43,7 @@ _ADDED_TO_MATMUL: dict[str, tuple[int | str, ...]] = {
     "linear": (2, "bias"),
 }
 _ADDED_TO_MATMUL |= {"bilinear": (3, "bias"), "linear_cross_entropy": (2, "target", "linear_bias", "weight")}
+_ADDED_TO_MATMUL |= dict.fromkeys(("_scaled_mm", "_scaled_grouped_mm"), (2, 3, 4, "scale_a", "scale_b", "bias"))
 _ADDED_TO_MATMUL |= dict.fromkeys(("addmv", "addbmm"), (0, "input"))
 
 
@@ -98,6 +100,8 @@ def with_our_rules(
     name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Callable[..., Any]:
     """PyTorch's function, or one that breaks ties as we do, or that keeps the defaults of the declared dtype."""
+    if name in STAND_INS:
+        return STAND_INS[name]
     if name in _DIFFERENT:
         return functools.partial(_DIFFERENT[name], function)
     if name in _NEED_I64:

@@ -2,15 +2,57 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
 from fusecache.core.dtypes import F32
-from fusecache.ir.graph import Product, storage_dtype
+from fusecache.ir.graph import SCALE_BLOCK, Product, storage_dtype
 
 from .bounds import F32_MAX, F32_TINY, Bounded, epsilon, hull
 
+# Hopper keeps 13 bits below the leading one of the largest addend, and each block of K has 128 addends.
+_FP8_ERROR = 2.0**-6
 
-def matmul(node: Product, left: Bounded, right: Bounded) -> Bounded:
+
+def matmul(node: Product, left: Bounded, right: Bounded, *others: Bounded) -> Bounded:
+    if not node.dtype.is_float:
+        return _of_integers(left, right)
+    scales = others[: len(node.scales)]
+    if node.ends is None:
+        return _of_floats(node, *_scaled((left, right), scales))
+    rows = len(left.value)
+    ends = others[-1].value.clamp(0, rows).cummax(0).values.tolist()
+    parts = []
+    for group, (start, end) in enumerate(zip([0, *ends], [*ends, rows])):
+        places = slice(start, end), min(group, len(ends) - 1)
+        own = [one.map(operator.itemgetter(place)) for one, place in zip((left, right, *scales), places * 2)]
+        operands = own[:2] if group < len(ends) else [Bounded.exact(torch.zeros_like(one.value)) for one in own[:2]]
+        parts.append(_of_floats(node, *_scaled(operands, own[2:])))
+    return Bounded(*map(torch.cat, zip(*parts))).freed(others[-1].uncertain().any())
+
+
+def _of_integers(left: Bounded, right: Bounded) -> Bounded:
+    """Exact, since float64 holds every sum. It wraps around as i32 does."""
+    value = (left.value.double() @ right.value.double().mT).long().int()
+    return Bounded.exact(value).freed(left.uncertain().any(-1)[..., None] | right.uncertain().any(-1)[..., None, :])
+
+
+def _scaled(operands: Sequence[Bounded], scales: Sequence[Bounded]) -> Sequence[Bounded]:
+    def times(operand: Bounded, scale: Bounded) -> Bounded:
+        k = operand.value.shape[-1]
+        if scale.value.shape[-1] != 1:
+            scale = scale.map(lambda tensor: tensor.repeat_interleave(SCALE_BLOCK, -1)[..., :k])
+        if operand.is_exact and scale.is_exact:
+            return Bounded.exact(operand.value * scale.value)
+        return hull(operand.value * scale.value, [a * b for a in operand[1:] for b in scale[1:]])
+
+    return list(map(times, operands, scales)) if scales else operands
+
+
+def _of_floats(node: Product, left: Bounded, right: Bounded) -> Bounded:
     """Tensor cores add 16 terms at a time and truncate the sum, so their error grows with K."""
     a, b = left.value, right.value.mT
     value, k = a @ b, a.shape[-1]
@@ -20,8 +62,8 @@ def matmul(node: Product, left: Bounded, right: Bounded) -> Bounded:
     magnitude = sizes[0] @ sizes[1]
     norm = (sizes[0].square() @ sizes[1].square()).sqrt_()
     partial = magnitude.fmin(value.abs() + 2 * norm)
-    is_narrow = all(storage_dtype(arg).is_narrow for arg in node.args)
-    error = partial.mul_(epsilon(node.dtype) * (8 + k / (4 if is_narrow else 32)))
+    is_narrow = node.is_fp8 or all(storage_dtype(arg).is_narrow for arg in node.operands)
+    error = partial.mul_(epsilon(node.dtype) * (8 + k / (4 if is_narrow else 32)) + _FP8_ERROR * node.is_fp8)
     error += k * (F32_TINY if node.dtype == F32 else 2.0**-1070)
     if not right.is_exact:
         error += a.abs() @ (radius := _radius(right).mT)

@@ -111,16 +111,29 @@ template <int Slot, int Bytes> inline void* shared() { return machine->shared(Sl
 template <class T> inline T* dynamic_shared(int offset) { return reinterpret_cast<T*>(machine->dynamic_shared + offset); }
 template <class T> inline T* kept_in_register(T* pointer) { return pointer; }
 
+// Puts off a lambda, which must hold copies of all that it uses.
+template <class Work>
+inline void defer(Queue queue, const Work& work) {
+  static_assert(sizeof work <= kMostWorkBytes);
+  machine->defer(queue, [](const void* own) { (*static_cast<const Work*>(own))(); }, &work, sizeof work);
+}
+
+// Copies `bytes` and fills up to `size` with zeros, later. Until then the destination is poisoned.
+__attribute__((noinline)) inline void start_copy(void* to, const void* from, int bytes, int size) {
+  __builtin_memset(to, kPoison, size);
+  defer(kCopies, [=] { memcpy(__builtin_memset(to, 0, size), from, bytes); });
+}
+
 template <int Bytes>
 inline void cp_async(void* to, const void* from) {
   const i64 offset = static_cast<char*>(to) - machine->dynamic_shared;
   if (offset < 0 || offset + Bytes > machine->dynamic_bytes || offset % Bytes) machine->fail("a bad copy to shared memory");
   check_access(from, Bytes);
-  memcpy(to, from, Bytes);
+  start_copy(to, from, Bytes, Bytes);
 }
 
 inline void prefetch(const void* address) { check_access(address, 1); }
-inline void cp_async_wait_all() {}
+inline void cp_async_wait_all() { machine->commit_group(kCopies), machine->wait_group(kCopies, 0); }
 inline void grid_dependency_sync() {}
 inline void cluster_arrive() { machine->cluster_arrive(); }
 inline void cluster_wait() { machine->cluster_wait(); }

@@ -4,6 +4,10 @@
 struct Dim3 { unsigned x, y, z; };
 struct Span { const char *begin, *end; };
 
+// Each thread has one of these for each kind of asynchronous work. The work is done only once something waits for it.
+enum Queue { kCopies, kTensorLoads, kTensorStores, kProducts, kQueues };
+constexpr int kMostWorkBytes = 192, kPoison = 0x7f;
+
 struct Machine {
   Dim3 thread, block, block_size, grid_size;
   const Span* spans;  // the memory that the launch may touch
@@ -19,4 +23,9 @@ struct Machine {
   void (*st_async)(int rank, unsigned* slot, unsigned word, void* mbarrier);
   void (*mbarrier_wait_cluster)(void* mbarrier);
   void (*fail)(const char* what);
+  void (*defer)(Queue, void (*run)(const void* work), const void* work, int bytes);
+  void (*commit_group)(Queue);
+  void (*wait_group)(Queue, int pending);  // does all but the last `pending` committed groups
+  void (*hand_over)(Queue, const void* phase);  // the queue's work now waits for a phase of an mbarrier
+  void (*land)(const void* phase);
 };

@@ -1,4 +1,4 @@
-// The host's twin of codegen/include/tensor_cores.cuh. Whatever is asynchronous there happens at once here.
+// The host's twin of codegen/include/tensor_cores.cuh. Whatever is asynchronous there happens as late as it may.
 #pragma once
 
 #define fma __builtin_fma
@@ -16,6 +16,8 @@ struct Mbarrier {
   i32 bytes;
 
   void open(int threads) { *this = {{{0, 0}, {0, 1}}, i16(threads), i16(threads), 0}; }
+
+  const void* phase() const { return &passed[passed[0].is_open]; }  // the one in progress
 
   void note(int threads, int announced) {
     missing -= threads, bytes += announced;
@@ -42,6 +44,23 @@ struct alignas(16) Line { u16 halves[8]; };
 
 inline void write_half(u32 to, u32 bits) { at<u16>(to) = bits; }
 inline u32 read_half(u32 from) { return at<u16>(from); }
+inline void write_byte(u32 to, u32 bits) { at<u8>(to) = bits; }
+inline void write_word(u32 to, u32 word) { at<u32>(to) = word; }
+inline u32 read_word(u32 from) { return at<u32>(from); }
+inline void read_vector(u32* words, u32 from) { memcpy(words, &at<Line>(from), 16); }
+
+inline void write_vector(u32 to, u32 a, u32 b, u32 c, u32 d) {
+  const u32 words[] = {a, b, c, d};
+  memcpy(&at<Line>(to), words, 16);
+}
+
+__attribute__((noinline)) inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  u32 word = 0;
+  for (int i = 0; i < 4; ++i) word |= u32(u8((u64(high) << 32 | low) >> 8 * (selector >> 4 * i & 7))) << 8 * i;
+  return word;
+}
+
+inline u32 and_or(u32 word, u32 mask, u32 bits) { return (word & mask) | bits; }
 inline void sync_warp() { shuffle(0, 0); }
 inline int warp_index() { return threadIdx.x / 32; }
 
@@ -56,14 +75,33 @@ inline const T* of_all_lanes(const T& own) {
   return block + threadIdx.x / 32 * 32;
 }
 
-inline void cp_async_zfill(u32 to, const void* from, int bytes) {
+__attribute__((noinline)) inline void cp_async_zfill(u32 to, const void* from, int bytes) {
   if (u64(from) % 16) machine->fail("a misaligned access");
   if (bytes) check_access(from, 1), check_access(static_cast<const char*>(from) + bytes - 1, 1);
-  memcpy(&(at<Line>(to) = {}), from, bytes);
+  start_copy(&at<Line>(to), from, bytes, 16);
 }
 
-inline void cp_async_commit_group() {}
-template <int> inline void cp_async_wait_group() {}
+template <class T>
+inline void cp_async_or_nans(u32 to, const T* from, int bytes, bool is_missing) {
+  static const u32 ones[] = {~0u, ~0u, ~0u, ~0u};
+  is_missing ? start_copy(&at<Line>(to), ones, bytes, 16) : cp_async_zfill(to, from, bytes);
+}
+
+inline void cp_async_commit_group() { machine->commit_group(kCopies); }
+template <int Pending> inline void cp_async_wait_group() { machine->wait_group(kCopies, Pending); }
+
+template <class T>
+__attribute__((noinline)) u32 pair_fma(u32 a, u32 b, u32 c) {
+  const auto half = [=](int shift) {
+    const f64 exact = f64(decode<T>(a >> shift)) * decode<T>(b >> shift) + decode<T>(c >> shift);
+    const f32 near = f32(exact);  // made odd where it is inexact, so that rounding it again rounds only once
+    return near == exact || near - near != 0 ? near : as_f32((bits_of(near) - (fabs(near) > fabs(exact))) | 1);
+  };
+  return to_narrow_pair<T>(half(0), half(16));
+}
+
+template <class T>
+__attribute__((noinline)) u32 pair_from_fp8(u32 word) { return to_f16_pair(decode<T>(word), decode<T>(word >> 8)); }
 
 template <bool Transposed>
 inline void ldmatrix(u32 (&words)[4], u32 line) {
@@ -80,32 +118,56 @@ inline void stmatrix(u32 line, const u32 (&words)[4]) {
   for (int i = 0; i < 4; ++i) at<u32>(lines[8 * i + threadIdx.x % 32 / 4] + threadIdx.x % 4 * 4) = words[i];
 }
 
-template <class T> inline f32 widened(u16 bits) { return is<T, bf16> ? as_f32(u32(bits) << 16) : from_f16(bits); }
-
 // Tensor cores round a sum towards zero.
 inline f32 truncated(f64 x) { return fabs(f32(x)) > fabs(x) && fabs(x) < 0x1p128 ? as_f32(bits_of(f32(x)) - 1) : f32(x); }
 
-template <class T>
-__attribute__((noinline)) void mma_sync(f32* acc, const u32 (&left)[4], u32 right_low, u32 right_high) {
+// Tensor cores for fp8 line all addends up with the largest, and drop what lies more than 13 bits below its first.
+inline f32 loose_sum(const f64* terms, int count) {
+  f64 largest = 0, sum = 0;
+  for (int i = 0; i < count; ++i) largest = fmax(largest, fabs(terms[i])), sum += terms[i];
+  if (largest == 0 || sum - sum != 0) return f32(sum);
+  const f64 unit = as_f64(bits_of(largest) >> 52 << 52) * 0x1p-13;
+  for (sum = 0; count--;) sum += trunc(terms[count] / unit) * unit;
+  return as_f32(bits_of(f32(sum)) >> 10 << 10);
+}
+
+template <class T, class Sum>
+__attribute__((noinline)) void multiply_fragments(Sum* acc, const u32 (&left)[4], u32 right_low, u32 right_high) {
+  constexpr int each = 4 / sizeof(T), bits = 8 * sizeof(T);
   struct Words { u32 left[4], right[2]; };
   const Words* const lanes = of_all_lanes(Words{{left[0], left[1], left[2], left[3]}, {right_low, right_high}});
   for (int i = 0; i < 4; ++i) {
     f64 sum = acc[i];
-    for (int k = 0; k < 16; ++k) {
-      const u32 a = lanes[threadIdx.x % 32 / 4 * 4 + k % 8 / 2].left[i / 2 + k / 8 * 2];
-      const u32 b = lanes[(threadIdx.x % 4 * 2 + i % 2) * 4 + k % 8 / 2].right[k / 8];
-      sum += f64(widened<T>(a >> k % 2 * 16)) * widened<T>(b >> k % 2 * 16);
+    for (int word = 0; word < 8; ++word) {
+      const u32 a = lanes[threadIdx.x % 32 / 4 * 4 + word % 4].left[i / 2 + word / 4 * 2];
+      const u32 b = lanes[(threadIdx.x % 4 * 2 + i % 2) * 4 + word % 4].right[word / 4];
+      for (int k = 0; k < each; ++k) sum += f64(decode<T>(a >> k * bits)) * decode<T>(b >> k * bits);
     }
-    acc[i] = truncated(sum);
+    if constexpr (is<Sum, i32>) acc[i] = i32(i64(sum));
+    else acc[i] = truncated(sum);
   }
 }
+
+template <class T>
+inline void mma_sync(f32* acc, const u32 (&left)[4], u32 low, u32 high) { multiply_fragments<T>(acc, left, low, high); }
+inline void mma_sync_i8(i32* acc, const u32 (&left)[4], u32 low, u32 high) { multiply_fragments<i8>(acc, left, low, high); }
 
 inline void mbarrier_init(u32 mbarrier, int count) { at<Mbarrier>(mbarrier).open(count); }
 inline void fence_mbarrier_init() {}
 inline void mbarrier_arrive(u32 mbarrier) { at<Mbarrier>(mbarrier).note(1, 0); }
 inline void mbarrier_arrive_expect_tx(u32 mbarrier, int bytes) { at<Mbarrier>(mbarrier).note(1, bytes); }
 inline void mbarrier_arrive_remote(int rank, u32 mbarrier) { at<Mbarrier>(mbarrier, rank).note(1, 0); }
-inline void mbarrier_wait(u32 mbarrier, u32 parity) { mbarrier_wait_cluster(reinterpret_cast<u64*>(&at<Mbarrier>(mbarrier).passed[parity])); }
+
+inline void mbarrier_arrive_after_copies(u32 mbarrier) {
+  machine->hand_over(kCopies, at<Mbarrier>(mbarrier).phase());
+  mbarrier_arrive(mbarrier);
+}
+
+inline void mbarrier_wait(u32 mbarrier, u32 parity) {
+  auto* const phase = &at<Mbarrier>(mbarrier).passed[parity];
+  mbarrier_wait_cluster(reinterpret_cast<u64*>(phase));
+  machine->land(phase);
+}
 
 inline void cluster_barrier(int blocks) {
   static Mbarrier mbarrier = {{{0, 0}, {0, 1}}};
@@ -116,70 +178,95 @@ inline void cluster_barrier(int blocks) {
   mbarrier_wait_cluster(reinterpret_cast<u64*>(&mbarrier.passed[parity]));
 }
 
-inline void write_four(u32 to, const f32* values) { memcpy(&at<Line>(to), values, 16); }
-inline void read_four_remote(int rank, f32* values, u32 from) { memcpy(values, &at<Line>(from, rank), 16); }
+inline u32 read_word_remote(int rank, u32 from) { return at<u32>(from, rank); }
+inline void read_vector_remote(int rank, u32* words, u32 from) { memcpy(words, &at<Line>(from, rank), 16); }
 
 inline u32 unswizzled(u32 address) { return address ^ (address >> 3 & 0x70); }
 
-// Calls `move` with each element's place in shared memory, and its address or null if it is outside the tensor.
-template <class Move>
-inline void each_of_box(u32 place, const TensorMap& map, const i32 (&first)[5], Move move) {
-  if (place % 1024) machine->fail("a box that is not aligned for its swizzle");
-  for (int i = 0; i < map.box[0] * map.box[1]; ++i) {
-    char* address = map.address;
-    for (int dim = 0; dim < 5 && address; ++dim) {
-      const i64 index = first[dim] + (dim == 0 ? i % map.box[0] : dim == 1 ? i / map.box[0] : 0);
-      address = index >= 0 && index < map.sizes[dim] ? address + index * map.strides[dim] : nullptr;
-    }
-    if (address) check_access(address, 2);
-    move(unswizzled(place + 2 * i), reinterpret_cast<u16*>(address));
+struct Box {
+  TensorMap map;
+  i32 first[5];
+  char* place;  // in shared memory
+
+  Box(u32 address, int rank, const TensorMap& map, const i32 (&corner)[5]) : map(map), place(&at<char>(address, rank)) {
+    if (address % 1024) machine->fail("a box that is not aligned for its swizzle");
+    at<char>(address + bytes() - 1, rank);
+    memcpy(first, corner, sizeof first);
   }
-}
+
+  int bytes() const { return map.box[1] * 128; }
+
+  __attribute__((noinline)) void move(bool is_store) const {
+    const int size = map.strides[0];
+    for (int i = 0; i < map.box[0] * map.box[1]; ++i) {
+      char *address = map.address, *const own = place + unswizzled(size * i);
+      for (int dim = 0; dim < 5 && address; ++dim) {
+        const i64 index = first[dim] + (dim == 0 ? i % map.box[0] : dim == 1 ? i / map.box[0] : 0);
+        address = index >= 0 && index < map.sizes[dim] ? address + index * map.strides[dim] : nullptr;
+      }
+      if (address) check_access(address, size), memcpy(is_store ? address : own, is_store ? own : address, size);
+      else if (!is_store) __builtin_memset(own, 0, size);
+    }
+  }
+};
 
 template <int Sharers, class... I>
 inline void tma_load(u32 place, u32 mbarrier, const TensorMap& map, I... coordinates) {
   for (int sharer = 0; sharer < Sharers; ++sharer) {
     const int rank = Sharers > 1 ? sharer : -1;
-    each_of_box(place, map, {coordinates...}, [&](u32 to, const u16* from) { at<u16>(to, rank) = from ? *from : 0; });
-    at<Mbarrier>(mbarrier, rank).note(0, -2 * map.box[0] * map.box[1]);
+    const Box box(place, rank, map, {coordinates...});
+    __builtin_memset(box.place, kPoison, box.bytes());
+    defer(kTensorLoads, [box] { box.move(false); });
+    machine->hand_over(kTensorLoads, at<Mbarrier>(mbarrier, rank).phase());
+    at<Mbarrier>(mbarrier, rank).note(0, -box.bytes());
   }
 }
 
 template <class... I>
 inline void tma_store(u32 place, const TensorMap& map, I... coordinates) {
-  if (map.sizes[0] % 8) machine->fail("a box stored to lines that end within 16 bytes");
-  each_of_box(place, map, {coordinates...}, [](u32 from, u16* to) { to && (*to = at<u16>(from)); });
+  if (map.sizes[0] * map.strides[0] % 16) machine->fail("a box stored to lines that end within 16 bytes");
+  defer(kTensorStores, [box = Box(place, -1, map, {coordinates...})] { box.move(true); });
+  machine->commit_group(kTensorStores);
 }
 
-template <int> inline void tma_store_wait() {}
+template <int Pending> inline void tma_store_wait() { machine->wait_group(kTensorStores, Pending); }
 inline void prefetch_tensor_map(const TensorMap&) {}
 inline void fence_proxy_async() {}
 template <int> inline void setmaxnreg_dec() {}
 template <int> inline void setmaxnreg_inc() {}
 inline void wgmma_fence() { sync_warp(); }
-inline void wgmma_commit_group() {}
-template <int> inline void wgmma_wait_group() { sync_warp(); }
-inline void fence_operand(f32&) {}
+inline void wgmma_commit_group() { machine->commit_group(kProducts); }
+template <int Pending> inline void wgmma_wait_group() { machine->wait_group(kProducts, Pending), sync_warp(); }
+template <class Sum> inline void fence_operand(Sum&) {}
 
-template <class T, bool Transposed>
-inline void read_operand(f32 (&values)[16], u32 start, int across) {
-  for (int k = 0; k < 16; ++k)
-    values[k] = widened<T>(at<u16>(unswizzled(start + (Transposed ? across / 64 * 8192 + k * 128 + across % 64 * 2 : across * 128 + k * 2))));
+template <class T, bool Transposed, int Count>
+inline void read_operand(f32 (&values)[Count], u32 start, int across) {
+  for (int k = 0; k < Count; ++k) {
+    const u32 address = unswizzled(start + (Transposed ? across / 64 * 8192 + k * 128 + across % 64 * 2 : across * 128 + k * sizeof(T)));
+    values[k] = decode<T>(sizeof(T) == 1 ? at<u8>(address) : at<u16>(address));
+  }
 }
 
-template <class T, bool LeftTransposed, bool RightTransposed, int Count>
-__attribute__((noinline)) void wgmma(f32 (&acc)[Count], u32 left, u32 right, bool adds) {
-  f32 rows[2][16], column[16];
-  for (int half = 0; half < 2; ++half) read_operand<T, LeftTransposed>(rows[half], left, threadIdx.x / 32 % 4 * 16 + half * 8 + threadIdx.x % 32 / 4);
-  for (int i = 0; i < Count / 2; ++i) {
-    read_operand<T, RightTransposed>(column, right, i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2);
+template <class Left, class Right, bool LeftTransposed, bool RightTransposed, class Sum>
+__attribute__((noinline)) void multiply_lines(Sum* acc, int count, u32 left, u32 right, bool adds) {
+  constexpr int depth = 32 / sizeof(Left);
+  f32 rows[2][depth], column[depth];
+  for (int half = 0; half < 2; ++half) read_operand<Left, LeftTransposed>(rows[half], left, threadIdx.x / 32 % 4 * 16 + half * 8 + threadIdx.x % 32 / 4);
+  for (int i = 0; i < count / 2; ++i) {
+    read_operand<Right, RightTransposed>(column, right, i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2);
     for (int half = 0; half < 2; ++half) {
-      f32& own = acc[i / 2 * 4 + half * 2 + i % 2];
-      f64 sum = adds ? own : 0;
-      for (int k = 0; k < 16; ++k) sum += f64(rows[half][k]) * column[k];
-      own = truncated(sum);
+      Sum& own = acc[i / 2 * 4 + half * 2 + i % 2];
+      f64 terms[depth + 1], sum = terms[depth] = adds ? own : 0;
+      for (int k = 0; k < depth; ++k) sum += terms[k] = f64(rows[half][k]) * column[k];
+      if constexpr (is<Sum, i32>) own = i32(i64(sum));
+      else own = is_fp8<Left> ? loose_sum(terms, depth + 1) : truncated(sum);
     }
   }
+}
+
+template <class Left, class Right, bool LeftTransposed, bool RightTransposed, class Sum, int Count>
+inline void wgmma(Sum (&acc)[Count], u32 left, u32 right, bool adds) {
+  defer(kProducts, [=, sums = +acc] { multiply_lines<Left, Right, LeftTransposed, RightTransposed>(sums, Count, left, right, adds); });
 }
 
 }  // namespace fc
