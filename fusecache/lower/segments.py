@@ -288,25 +288,41 @@ def _fill_word(node: Node) -> int | None:
     return None
 
 
+class _Read(NamedTuple):
+    path: object  # the source, and the views that lead to it
+    is_broadcast: bool = False
+
+
 def _crowded_nodes(program: Program) -> dict[Node, str]:
-    """The nodes to store so that no element needs very many reads, as stencils of stencils would."""
+    """The nodes to store so that no element needs very many reads, as stencils of stencils would.
+
+    Reads that are broadcast, such as a stencil's weights, serve many elements. They have the same limit, counted apart.
+    """
     crowded: dict[Node, str] = {}
-    paths: dict[Node, frozenset[object]] = {}
+    paths: dict[Node, frozenset[_Read]] = {}
     for node in postorder(program.roots()):
-        reads: frozenset[object] = frozenset().union(*(paths[arg] for arg in node.args))
+        reads: frozenset[_Read] = frozenset().union(*(paths[arg] for arg in node.args))
         if isinstance(node, graph.Reduce) and is_unrolled(node):
-            reads = frozenset(itertools.product(reads, range(reduced_extent(node).constant or 0)))
+            steps = range(reduced_extent(node).constant or 0)
+            reads = frozenset(_Read((read, step), read.is_broadcast) for read in reads for step in steps)
         elif isinstance(node, (graph.Input, graph.Iota, graph.Uniform, graph.Reduce, graph.Scatter, graph.Product)):
-            reads = frozenset([node])
+            reads = frozenset([_Read(node)])
         elif isinstance(node, graph.View) and node.args[0].shape:
-            reads = frozenset((node, read) for read in paths[node.args[0]]).union(
-                *map(paths.__getitem__, node.args[1:])
-            )
-        if len(reads) > _MAX_READS and not isinstance(node, graph.View):
+            stretches = _broadcasts(node)
+            reads = frozenset(_Read((node, read), stretches or read.is_broadcast) for read in paths[node.args[0]])
+            reads = reads.union(*map(paths.__getitem__, node.args[1:]))
+        broadcast = sum(read.is_broadcast for read in reads)
+        if max(broadcast, len(reads) - broadcast) > _MAX_READS and not isinstance(node, graph.View):
             crowded[node] = f"each of its elements needs more than {_MAX_READS} reads"
-            reads = frozenset([node])
+            reads = frozenset([_Read(node)])
         paths[node] = reads
     return crowded
+
+
+def _broadcasts(view: graph.View) -> bool:
+    used = {variable for index in view.index for variable in index.variables}
+    unused = (size for size, own in zip(view.shape, coordinates(view.shape)) if own.atom not in used)
+    return len(view.args) == 1 and any(size != 1 for size in unused)
 
 
 def _launches(nests: Iterable[Nest], mixes: bool) -> list[list[Nest]]:
