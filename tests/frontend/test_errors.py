@@ -55,7 +55,7 @@ def test_an_error_shows_its_place_and_the_fix():
         ("y: T[tokens, hidden]", "y: T[hidden, tokens]", "y = y *", "is declared [hidden, tokens]"),
         ("y: T", "out: T", "out:", "never assigns the output 'out'"),
         ("y * weight", "y.mode(-1)", "mode", "PyTorch has 'mode'"),
-        ("y * weight", "F.conv1d(y, weight)", "conv1d", "PyTorch has 'conv1d'"),
+        ("y * weight", "F.ctc_loss(y, weight)", "ctc_loss", "PyTorch has 'ctc_loss'"),
         ("y * weight", "torch.special.zeta(y, 2)", "zeta", "PyTorch has 'zeta'"),
         ("y * weight", "y.as_strided_scatter(y)", "as_strided_scatter", "PyTorch has 'as_strided_scatter'"),
         ("y * weight", "y @ y", "@", "cannot multiply"),

@@ -6,6 +6,7 @@ from . import (  # noqa: F401 (importing a module registers its ops)
     bits,
     channel_norms,
     contractions,
+    convolution,
     copies,
     counting,
     creation,

@@ -66,8 +66,8 @@ def _rounded(item: Any, dtype: torch.dtype) -> Any:
 
 def as_taken(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: torch.dtype, rounding: Rounding) -> Any:
     """An op's arguments, after the roundings that come before it. `result` is the dtype that the op gives."""
-    if group(name) == "Matrix products":
-        added = _ADDED_TO_MATMUL.get(name, ())
+    if group(name) in ("Matrix products", "Convolutions"):
+        added = (2, "bias") if group(name) == "Convolutions" else _ADDED_TO_MATMUL.get(name, ())
 
         def operand(place: int | str, item: Any) -> Any:
             return mapped(lambda x: _rounded(x, x.dtype) if isinstance(x, Wide) and place not in added else x, item)
