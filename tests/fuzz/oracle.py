@@ -282,6 +282,7 @@ _DIFFERENT = {
     **{name: _product(getattr(torch, name)) for name in ("matmul", "mm", "bmm", "mv")},
     **{name: _product(getattr(torch, name), operands=(1, 2)) for name in ("addmm", "baddbmm")},
     "linear": _product(torch.nn.functional.linear),
+    **{name: _product(getattr(torch, name)) for dims in "123" for name in (f"conv{dims}d", f"conv_transpose{dims}d")},
     **{name: functools.partial(_cast, dtype=DTYPES[dtype]) for name, dtype in CASTS.items()},
     **dict.fromkeys(("to", "type", "type_as"), _cast),
     "gather": _along(torch.gather),

@@ -52,6 +52,10 @@ def product(b, name):
         other = _matrix(b, right, dtype)
         text = f"{left} @ {other}" if name == "matmul" and b.chance(0.7) else b.call(name, left, other)
     b.let(text, result)
+    epilogue(b)
+
+
+def epilogue(b):
     for _ in range(b.between(0, 3)):
         after = b.pick(GROUPS[b.pick(_EPILOGUES)])
         b.attempt(RULES[after], after)

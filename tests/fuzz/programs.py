@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from . import algorithms, elementwise, movement, products, reductions  # noqa: F401 - they fill the table of rules
+from . import algorithms, convolutions, elementwise, movement, products, reductions  # noqa: F401 - they add the rules
 from .builder import KINDS, LEAD, MOST_ELEMENTS, Builder, listed, spelled
 from .oracle import DTYPES, rounded
 from .rules import GROUPS, RULES
