@@ -145,7 +145,8 @@ def packing_of(value: Value, outer: Expr, k: Expr) -> Packing | None:
     positions = functools.partial(linearize, shape=load.buffer.shape)
     if count := _run(list(map(positions, _reached(load, outer, k, 1, _PROBED)))):
         return Packing(load, True, bits * count // _PROBED)
-    if count := _run(list(map(positions, down))):
+    is_shifted = variable_of(k) in load.index[-1].variables  # as by a convolution's taps, which spoils the alignment
+    if not is_shifted and (count := _run(list(map(positions, down)))):
         depth = 8 // math.gcd(len(across), 8)
         return Packing(load, False, max(bits * count // _PROBED // depth, 1), depth)
     moving = [dim for dim, indices in enumerate(zip(*across)) if len(set(indices)) > 1]

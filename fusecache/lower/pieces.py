@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fusecache.ir import lens
 from fusecache.ir.algorithms import Algorithm
+from fusecache.ir.dag import postorder
 from fusecache.ir.expr import Apply, Expr, Var, axis, divisions, exact_quotient, lift, linearize, never_negative
 from fusecache.ir.graph import Buffer, Node
 from fusecache.ir.program import Write
@@ -134,7 +135,8 @@ def _cut_in_two(piece: Piece) -> list[Piece]:
     long_axes = [variable_of(one) for one in piece.axes if (extent_of(one).constant or _LONG_AXIS) >= _LONG_AXIS]
     if any(0 < spread_along(group, one) <= WIDEST_HALO for group in groups for one in long_axes):
         return []  # a stencil's windows are aligned only if its borders stay with it
-    for test in values_of([piece.store], Test):
+    beside_products = postorder([piece.store], lambda value: isinstance(value, Dot))
+    for test in (value for value in beside_products if isinstance(value, Test)):
         terms = test.index[0].by_varying_part()
         offset = terms.pop((), lift(0))
         if len(terms) != 1:

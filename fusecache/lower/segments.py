@@ -20,13 +20,14 @@ from fusecache.ir.lens import Lens, coordinates, identity
 from fusecache.ir.program import Program, Write
 
 from .carry import CARRIES, is_carried_properly, parts_of
+from .epilogues import roundings_after_products
 from .fusion import fuse
 from .hazards import clashes, disjoint, reads_in
 from .locality import run_backwards, share_an_input
 from .nests import Nest, nest_of
 from .pieces import Piece, pieces_of
 from .prologues import moved_through, prologues
-from .pull import is_unrolled, reduced_extent
+from .pull import is_along_rows, is_unrolled, reduced_extent
 from .repack import repacked_operands, with_aligned_rows
 from .split import Strategy
 from .stages import stages_of, worth_storing
@@ -123,14 +124,16 @@ class _Segmenter:
         self._delays = dict.fromkeys(self._updates, 0)
         self._notes: list[str] = []
         products = [node for node in postorder(program.roots()) if isinstance(node, graph.Product)]
-        self._in_fp8 = {one for node in products if node.is_fp8 for arg in node.operands for one in moved_through(arg)}
+        of_bytes = (arg for node in products if node.is_fp8 or node.dtype == I32 for arg in node.operands)
+        self._bytes = {node for arg in of_bytes for node in moved_through(arg)}
+        self._roundings = roundings_after_products(program) if products else {}
         fused = prologues(program, strategy.repacks, strategy.saves_passes)
         repacked = repacked_operands(program, but=fused) if strategy.repacks else {}
         self._repacks = strategy.repacks
         self._operands = {operand: one.operand for operand, one in repacked.items()}
         self._operands |= {operand: one.operand for operand, one in fused.items()}
         self._prologues = {one.operand for one in fused.values()}
-        self._in_fp8 |= {one.copy for operand, one in repacked.items() if operand in self._in_fp8}
+        self._bytes |= {one.copy for operand, one in repacked.items() if operand in self._bytes}
         self._store({one.copy: "tensor cores need its rows aligned" for one in repacked.values()}, is_padded=True)
         for prologue in fused.values():
             self._store(prologue.stored)
@@ -179,7 +182,7 @@ class _Segmenter:
             if node in self._stored:
                 continue
             name = f"{node.label or 'partial'}.{len(self._stored)}"
-            dtype = graph.exact_dtype(node) if node in self._in_fp8 else graph.storage_dtype(node)
+            dtype = graph.exact_dtype(node) if node in self._bytes else graph.storage_dtype(node)
             buffer = Buffer(
                 name, dtype, with_aligned_rows(node.shape, dtype) if is_padded else node.shape, workspace=True
             )
@@ -209,14 +212,20 @@ class _Segmenter:
                 if cut.reasons.keys() <= self._stored.keys():
                     assert beside, "storing did not help"
                     shares_rows = False
-                self._store(cut.reasons)
+                self._store({self._in_place_of(node): reason for node, reason in cut.reasons.items()})
         return self._nests[write]
+
+    def _in_place_of(self, node: Node) -> Node:
+        rounding = self._roundings.get(node)
+        return node if rounding is None or rounding in self._stored or node in self._stored else rounding
 
     def _reductions_beside(self, write: Write) -> set[Node]:
         """The stored reductions that the write's own launch can make. Waiting for them would cost another pass."""
         node, stored = write.value, (other for other in self._stored if isinstance(other, graph.Reduce))
         if write.combine in CARRIES:
             return {other for other in stored if other.args[0].shape == node.shape and other not in self._finishing}
+        if node in self._bytes and node in self._stored and node in self._stages:
+            return self._scales_of(node)
         if not isinstance(node, graph.Reduce) or node not in self._stored:
             return set()
         return {
@@ -226,6 +235,17 @@ class _Segmenter:
             and (other.args[0].shape, other.dims) == (node.args[0].shape, node.dims)
             and self._stages.get(other) == self._stages.get(node)
         }
+
+    def _scales_of(self, quantized: Node) -> set[Node]:
+        """The stored values that come from reducing the rows which it is made of."""
+        stage = self._stages[quantized]
+        own = [node for node in postorder(quantized.args) if self._stages[node] == stage]
+        reductions = [node for node in own if isinstance(node, graph.Reduce) and not is_unrolled(node)]
+        if not reductions or any(node in self._finishing or not is_along_rows(node) for node in reductions):
+            return set()
+        if any(product(node.args[0].shape) != product(quantized.shape) or node.shape == () for node in reductions):
+            return set()
+        return {node for node in own if node in self._stored}
 
     def _placed(self, piece: Piece, origins: Mapping[Expr, Node]) -> Nest:
         own_forms = (family.place(piece, origins, self._stored) for family in self._families)

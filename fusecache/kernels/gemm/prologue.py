@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 from fusecache.codegen.context import identifier
 from fusecache.codegen.elements import Elements, access_width
-from fusecache.codegen.scope import Code, Scope, conjunction
+from fusecache.codegen.scope import LOOSE, Code, Scope, conjunction
 from fusecache.ir.dag import postorder
-from fusecache.ir.expr import Expr
+from fusecache.ir.expr import ZERO, Expr, lift, never_negative, product
 from fusecache.lower.tables import LANE
-from fusecache.lower.values import Load, Value, extent_of, variable_of
+from fusecache.lower.values import Load, Test, Value, extent_of, values_of, variable_of
 
 from .operands import Operand, selected
 from .pairs import Bits, Words
@@ -53,10 +53,11 @@ class Patches:
         last = self._context.size(extent_of(axis) - 1, "last")
         return scope.declare("i32", variable_of(axis).name, f"fc::minimum<i32>({place}, {last})")
 
-    def _at(self, scope: Scope, column: str) -> list[Scope]:
+    def _at(self, scope: Scope, column: str, may_end: bool = True) -> list[Scope]:
         """A scope for each patch, at this place along K."""
-        name = self._within(scope, self._patch.column, column)
-        return [row.with_axes({variable_of(self._patch.column): name}, within=scope) for row in self._rows]
+        axis = self._patch.column
+        name = self._within(scope, axis, column) if may_end else scope.declare("i32", variable_of(axis).name, column)
+        return [row.with_axes({variable_of(axis): name}, within=scope) for row in self._rows]
 
     def _find_runs(self) -> list[_Run]:
         """Of the loads that move along K, but for those that must wait for another such load."""
@@ -95,10 +96,10 @@ class Patches:
                     scope.emit(f"fc::Pack<{buffer.dtype.name}, {len(run.members)}> {own[number]} = {initial};")
         return names
 
-    def fetch(self, scope: Scope, column: str, registers: Registers, hint: str = "") -> None:
+    def fetch(self, scope: Scope, column: str, registers: Registers, hint: str = "", may_end: bool = True) -> None:
         """`hint` is for the caches, about the tensor that most bytes come from."""
         done = set()
-        for inner, names in zip(self._at(scope, column), registers):
+        for inner, names in zip(self._at(scope, column, may_end), registers):
             for number, (members, offset, width) in enumerate(self._runs):
                 if names[number] not in done:
                     done.add(names[number])
@@ -117,7 +118,7 @@ class Patches:
         """Those of each line in turn. `may_end` says that the column may lie past the end of K."""
         each = 4 // self._operand.dtype.size
         is_inside = self._is_inside(scope, column) if may_end else ""
-        for inner, names in zip(self._at(scope, column), registers):
+        for inner, names in zip(self._at(scope, column, may_end), registers):
             held = {}
             for number, run in enumerate(self._runs):
                 for position, load in enumerate(run.members):
@@ -137,11 +138,29 @@ class Patches:
         context, source, is_inside = self._context, selected(self._elements[0]), self._is_inside(scope, column)
         assert source is not None
         context.require(len(self._runs) > 0 and any(run.width == len(self._elements) for run in self._runs))
-        for inner, place, condition in zip(self._at(scope, column), places, conditions):
-            is_there, address = inner.condition(source.conditions), inner.address(source.load)
+        own, moving = self._apart(context.offset(source.load))
+        for row, inner, place, condition in zip(self._rows, self._at(scope, column), places, conditions):
+            start = row.declare("auto", "start", row.address(source.load, own))
+            for test in values_of(source.conditions, Test):
+                inner.known[test] = self._tested(inner, test)
+            is_there, address = inner.condition(source.conditions), f"{start} + ({inner.index(moving, wide=True).text})"
             if math.isnan(source.fill):
                 inner.emit(f"fc::cp_async_or_nans({place}, {address}, {is_inside} ? 16 : 0, !({is_there}));", condition)
             else:
                 inner.emit(
                     f"fc::cp_async_zfill({place}, {address}, {conjunction(is_inside, is_there)} ? 16 : 0);", condition
                 )
+
+    def _apart(self, index: Expr) -> tuple[Expr, Expr]:
+        """The part that is a row's own, and the rest. A row then keeps one register for it, not one for each term."""
+        column, own = variable_of(self._patch.column), ZERO
+        for atoms, coefficient in index.by_varying_part().items():
+            variables = [variable for atom in atoms for variable in atom.variables]
+            if atoms and not any(column in (one.source.axes if one.source else [one]) for one in variables):
+                own += coefficient * product(map(lift, atoms))
+        return own, index - own
+
+    def _tested(self, scope: Scope, test: Test) -> Code:
+        own, rest = self._apart(test.index[0])
+        sign, comparison = (-1, "<=") if never_negative(-own) else (1, ">=")
+        return Code(f"{scope.index(own * sign).text} {comparison} {scope.index(rest * -sign).text}", LOOSE)

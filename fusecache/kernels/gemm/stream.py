@@ -27,6 +27,7 @@ _SHARED_BYTES = 96 << 10  # which every such chip gives a block
 _ALIGNMENT_BYTES = 1 << 10
 _BYTES_IN_FLIGHT = 128  # of the weights, for each thread
 _MOST_ACCUMULATORS = 64
+_FEWEST_THREADS = 512  # on a multiprocessor, so that some warps compute while others wait
 
 
 class StreamScheduler(TensorCoreScheduler[StreamSchedule]):
@@ -97,5 +98,7 @@ class StreamScheduler(TensorCoreScheduler[StreamSchedule]):
 
     def emit(self, scope: Scope, nest: Nest, schedule: StreamSchedule, block: ThreadBlock) -> Expr:
         own = self.for_nest(nest)
+        scope.context.has_wide_offsets = self.is_grouped or self.batches != 1  # each row's would take two registers
+        scope.context.fewest_blocks = max(_FEWEST_THREADS // schedule.threads, 1)
         StreamWriter(scope, own, schedule, block).write()
         return product(own.tile_counts(schedule)) * block.cluster

@@ -94,7 +94,9 @@ class StreamWriter:
         held: dict[tuple[str, int], Registers] = {}
         for number, step in itertools.product([*range(1, len(self._patches)), 0], steps):
             held[step, number] = self._patches[number].registers(scope)
-            self._patches[number].fetch(scope, _column(step), held[step, number], ", fc::kPastL1" if number else "")
+            self._patches[number].fetch(
+                scope, _column(step), held[step, number], ", fc::kPastL1" if number else "", may_end
+            )
         types = ", ".join(dtype.name for dtype in reversed(self._gemm.dtypes))
         for step in steps:
             sums = self._context.name("part") if self._gemm.dot.scales else "acc"

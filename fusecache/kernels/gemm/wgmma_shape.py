@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from fusecache.core.formula import MULTIPROCESSORS
 from fusecache.ir.expr import ONE, Expr, ceil_div, lift, maximum, minimum, power_of_two_above, product, size
+from fusecache.lower.values import Test, values_of
 
 from ..schedule import CLUSTERS, knob
 from .operands import Route
@@ -36,7 +37,8 @@ class WgmmaShape:
         # Registers pass between whole warpgroups, so where two consumers need more, the producer is a whole one too.
         self.has_fillers = gemm.routes != (Route.PLAIN, Route.PLAIN)  # the producer's whole warpgroup has work
         self.threads = 384 if self.consumers == 2 else 256 if self.has_fillers else 160
-        self.producer_registers = 104 if Route.COMPUTED in gemm.routes else 56 if self.has_fillers else 40
+        is_busy = Route.COMPUTED in gemm.routes or values_of(gemm.dot.operands, Test)
+        self.producer_registers = 104 if is_busy else 56 if self.has_fillers else 40
         self.row_blocks = schedule.tile_m // 64 // (1 if schedule.pingpong else self.consumers)  # of 64, in a consumer
         self.accumulators = self.row_blocks * gemm.columns(schedule) // 2  # in a thread
         # An fp8 product multiplies its columns piece by piece, each into further accumulators.

@@ -33,7 +33,7 @@ def run(plan, sizes, placement=CONTIGUOUS, schedule: Schedule | None = None):
         option = step.scheduling.option(schedule)
         choices = [step.generate(option, Layout.ROWS)]
         assert hold(choices[0].needs, names)
-    kernel = in_memory([forced(plan.spec, case, variant, choices)], ARCH).k
+    kernel = in_memory([forced(plan.spec, case, variant, choices)], ARCH)[plan.spec.name]
     assert Trial(plan.spec, case.case, sizes, DEVICE).mismatch(kernel, placement) == ""
     return [choice.code.label for choice in choices]
 
