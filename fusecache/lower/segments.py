@@ -20,12 +20,14 @@ from fusecache.ir.lens import Lens, coordinates, identity
 from fusecache.ir.program import Program, Write
 
 from .carry import CARRIES, is_carried_properly, parts_of
+from .epilogues import roundings_after_products
 from .fusion import fuse
 from .hazards import clashes, disjoint, reads_in
 from .locality import run_backwards, share_an_input
 from .nests import Nest, nest_of
 from .pieces import Piece, pieces_of
-from .pull import is_unrolled, reduced_extent
+from .prologues import moved_through, prologues
+from .pull import is_along_rows, is_unrolled, reduced_extent
 from .repack import repacked_operands, with_aligned_rows
 from .split import Strategy
 from .stages import stages_of, worth_storing
@@ -61,6 +63,8 @@ class Lowering(Protocol):
     def accepts(self, nest: Nest) -> bool: ...
 
     def scratch(self, nest: Nest) -> Scratch: ...
+
+    def shares_launch(self, host: Nest, other: Nest) -> bool: ...
 
 
 class Segment(NamedTuple):
@@ -119,9 +123,20 @@ class _Segmenter:
         self._fills: dict[Buffer, Fill] = {}
         self._delays = dict.fromkeys(self._updates, 0)
         self._notes: list[str] = []
-        repacked = repacked_operands(program) if strategy.repacks else {}
+        products = [node for node in postorder(program.roots()) if isinstance(node, graph.Product)]
+        of_bytes = (arg for node in products if node.is_fp8 or node.dtype == I32 for arg in node.operands)
+        self._bytes = {node for arg in of_bytes for node in moved_through(arg)}
+        self._roundings = roundings_after_products(program) if products else {}
+        fused = prologues(program, strategy.repacks, strategy.saves_passes)
+        repacked = repacked_operands(program, but=fused) if strategy.repacks else {}
+        self._repacks = strategy.repacks
         self._operands = {operand: one.operand for operand, one in repacked.items()}
+        self._operands |= {operand: one.operand for operand, one in fused.items()}
+        self._prologues = {one.operand for one in fused.values()}
+        self._bytes |= {one.copy for operand, one in repacked.items() if operand in self._bytes}
         self._store({one.copy: "tensor cores need its rows aligned" for one in repacked.values()}, is_padded=True)
+        for prologue in fused.values():
+            self._store(prologue.stored)
         self._store(_crowded_nodes(program))
         self._stages = stages_of(program)
         self._store(worth_storing(program, self._stages))
@@ -136,7 +151,7 @@ class _Segmenter:
             if not self._resolve_a_hazard(fused):
                 break
         # Copies of operands are large, and would do badly with the schedule of a reduction beside them.
-        launches = {level: _launches(fused[level], mixes=not self._operands) for level in fused}
+        launches = {level: _launches(fused[level], self._families, mixes=not self._repacks) for level in fused}
         in_order = [(tuple(nests), level) for level in fused for nests in launches[level]]
         directions = run_backwards([nests for nests, _ in in_order])
         segments = [
@@ -167,8 +182,10 @@ class _Segmenter:
             if node in self._stored:
                 continue
             name = f"{node.label or 'partial'}.{len(self._stored)}"
-            shape = with_aligned_rows(node.shape) if is_padded else node.shape
-            buffer = Buffer(name, graph.storage_dtype(node), shape, workspace=True)
+            dtype = graph.exact_dtype(node) if node in self._bytes else graph.storage_dtype(node)
+            buffer = Buffer(
+                name, dtype, with_aligned_rows(node.shape, dtype) if is_padded else node.shape, workspace=True
+            )
             self._stored[node], self._reasons[buffer] = buffer, reason
             writes = [Write(buffer, node, identity(node.shape))]
             if isinstance(node, graph.Scatter):
@@ -189,20 +206,26 @@ class _Segmenter:
             beside = self._reductions_beside(self._writes[write]) if shares_rows else set()
             stored = {node: buffer for node, buffer in self._stored.items() if node not in beside}
             try:
-                pieces, origins = pieces_of(self._writes[write], write, stored, self._operands)
+                pieces, origins = pieces_of(self._writes[write], write, stored, self._operands, self._prologues)
                 self._nests[write] = [self._placed(piece, origins) for piece in pieces]
             except MustStore as cut:
                 if cut.reasons.keys() <= self._stored.keys():
                     assert beside, "storing did not help"
                     shares_rows = False
-                self._store(cut.reasons)
+                self._store({self._in_place_of(node): reason for node, reason in cut.reasons.items()})
         return self._nests[write]
+
+    def _in_place_of(self, node: Node) -> Node:
+        rounding = self._roundings.get(node)
+        return node if rounding is None or rounding in self._stored or node in self._stored else rounding
 
     def _reductions_beside(self, write: Write) -> set[Node]:
         """The stored reductions that the write's own launch can make. Waiting for them would cost another pass."""
         node, stored = write.value, (other for other in self._stored if isinstance(other, graph.Reduce))
         if write.combine in CARRIES:
             return {other for other in stored if other.args[0].shape == node.shape and other not in self._finishing}
+        if node in self._bytes and node in self._stored and node in self._stages:
+            return self._scales_of(node)
         if not isinstance(node, graph.Reduce) or node not in self._stored:
             return set()
         return {
@@ -212,6 +235,17 @@ class _Segmenter:
             and (other.args[0].shape, other.dims) == (node.args[0].shape, node.dims)
             and self._stages.get(other) == self._stages.get(node)
         }
+
+    def _scales_of(self, quantized: Node) -> set[Node]:
+        """The stored values that come from reducing the rows which it is made of."""
+        stage = self._stages[quantized]
+        own = [node for node in postorder(quantized.args) if self._stages[node] == stage]
+        reductions = [node for node in own if isinstance(node, graph.Reduce) and not is_unrolled(node)]
+        if not reductions or any(node in self._finishing or not is_along_rows(node) for node in reductions):
+            return set()
+        if any(product(node.args[0].shape) != product(quantized.shape) or node.shape == () for node in reductions):
+            return set()
+        return {node for node in own if node in self._stored}
 
     def _placed(self, piece: Piece, origins: Mapping[Expr, Node]) -> Nest:
         own_forms = (family.place(piece, origins, self._stored) for family in self._families)
@@ -288,43 +322,63 @@ def _fill_word(node: Node) -> int | None:
     return None
 
 
+class _Read(NamedTuple):
+    path: object  # the source, and the views that lead to it
+    is_broadcast: bool = False
+
+
 def _crowded_nodes(program: Program) -> dict[Node, str]:
-    """The nodes to store so that no element needs very many reads, as stencils of stencils would."""
+    """The nodes to store so that no element needs very many reads, as stencils of stencils would.
+
+    Reads that are broadcast, such as a stencil's weights, serve many elements. They have the same limit, counted apart.
+    """
     crowded: dict[Node, str] = {}
-    paths: dict[Node, frozenset[object]] = {}
+    paths: dict[Node, frozenset[_Read]] = {}
     for node in postorder(program.roots()):
-        reads: frozenset[object] = frozenset().union(*(paths[arg] for arg in node.args))
+        reads: frozenset[_Read] = frozenset().union(*(paths[arg] for arg in node.args))
         if isinstance(node, graph.Reduce) and is_unrolled(node):
-            reads = frozenset(itertools.product(reads, range(reduced_extent(node).constant or 0)))
+            steps = range(reduced_extent(node).constant or 0)
+            reads = frozenset(_Read((read, step), read.is_broadcast) for read in reads for step in steps)
         elif isinstance(node, (graph.Input, graph.Iota, graph.Uniform, graph.Reduce, graph.Scatter, graph.Product)):
-            reads = frozenset([node])
+            reads = frozenset([_Read(node)])
         elif isinstance(node, graph.View) and node.args[0].shape:
-            reads = frozenset((node, read) for read in paths[node.args[0]]).union(
-                *map(paths.__getitem__, node.args[1:])
-            )
-        if len(reads) > _MAX_READS and not isinstance(node, graph.View):
+            stretches = _broadcasts(node)
+            reads = frozenset(_Read((node, read), stretches or read.is_broadcast) for read in paths[node.args[0]])
+            reads = reads.union(*map(paths.__getitem__, node.args[1:]))
+        broadcast = sum(read.is_broadcast for read in reads)
+        if max(broadcast, len(reads) - broadcast) > _MAX_READS and not isinstance(node, graph.View):
             crowded[node] = f"each of its elements needs more than {_MAX_READS} reads"
-            reads = frozenset([node])
+            reads = frozenset([_Read(node)])
         paths[node] = reads
     return crowded
 
 
-def _launches(nests: Iterable[Nest], mixes: bool) -> list[list[Nest]]:
+def _broadcasts(view: graph.View) -> bool:
+    used = {variable for index in view.index for variable in index.variables}
+    unused = (size for size, own in zip(view.shape, coordinates(view.shape)) if own.atom not in used)
+    return len(view.args) == 1 and any(size != 1 for size in unused)
+
+
+def _launches(nests: Iterable[Nest], families: Sequence[Lowering], mixes: bool) -> list[list[Nest]]:
     """Groups nests that one block shape suits. With `mixes`, those without reductions suit any."""
     launches: list[list[Nest]] = []
     for nest in sorted(nests, key=lambda nest: not (nest.reductions or nest.runs_alone or nest.tiling)):
         suits = (
             launch
             for launch in launches
-            if len(launch) < _MAX_NESTS_IN_A_LAUNCH
-            and not (nest.runs_alone or launch[0].runs_alone)
-            and (_is_guest(nest, launch[0], mixes) or _block_needs(nest) == _block_needs(launch[0]))
+            if len(launch) < _MAX_NESTS_IN_A_LAUNCH and _can_join(nest, launch[0], families, mixes)
         )
         if (launch := next(suits, None)) is None:
             launches.append([nest])
         else:
             launch.append(nest)
     return launches
+
+
+def _can_join(nest: Nest, host: Nest, families: Sequence[Lowering], mixes: bool) -> bool:
+    if nest.runs_alone or host.runs_alone:
+        return next(family for family in families if family.accepts(host)).shares_launch(host, nest)
+    return _is_guest(nest, host, mixes) or _block_needs(nest) == _block_needs(host)
 
 
 def _is_guest(nest: Nest, host: Nest, mixes: bool) -> bool:

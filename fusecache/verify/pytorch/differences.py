@@ -14,6 +14,7 @@ from torch import Tensor
 from fusecache.frontend.ops import FUNCTIONS
 
 from ..reference.philox import uniform
+from .products import STAND_INS
 from .widened import Wide, declared, leaves, mapped, rounded
 
 
@@ -42,6 +43,7 @@ _ADDED_TO_MATMUL: dict[str, tuple[int | str, ...]] = {
     "linear": (2, "bias"),
 }
 _ADDED_TO_MATMUL |= {"bilinear": (3, "bias"), "linear_cross_entropy": (2, "target", "linear_bias", "weight")}
+_ADDED_TO_MATMUL |= dict.fromkeys(("_scaled_mm", "_scaled_grouped_mm"), (2, 3, 4, "scale_a", "scale_b", "bias"))
 _ADDED_TO_MATMUL |= dict.fromkeys(("addmv", "addbmm"), (0, "input"))
 
 
@@ -66,8 +68,8 @@ def _rounded(item: Any, dtype: torch.dtype) -> Any:
 
 def as_taken(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: torch.dtype, rounding: Rounding) -> Any:
     """An op's arguments, after the roundings that come before it. `result` is the dtype that the op gives."""
-    if group(name) == "Matrix products":
-        added = _ADDED_TO_MATMUL.get(name, ())
+    if group(name) in ("Matrix products", "Convolutions"):
+        added = (2, "bias") if group(name) == "Convolutions" else _ADDED_TO_MATMUL.get(name, ())
 
         def operand(place: int | str, item: Any) -> Any:
             return mapped(lambda x: _rounded(x, x.dtype) if isinstance(x, Wide) and place not in added else x, item)
@@ -98,6 +100,8 @@ def with_our_rules(
     name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Callable[..., Any]:
     """PyTorch's function, or one that breaks ties as we do, or that keeps the defaults of the declared dtype."""
+    if name in STAND_INS:
+        return STAND_INS[name]
     if name in _DIFFERENT:
         return functools.partial(_DIFFERENT[name], function)
     if name in _NEED_I64:
