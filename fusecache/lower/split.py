@@ -80,8 +80,8 @@ def _for_special_sizes(program: Program, keeps_products: bool) -> Iterator[Strat
         guards = [guard for node in starved for guard in (starved[node], *_suits_dims(node, runs[_kind(node)]))]
         split = _split(program, runs, lambda node: by_dims(node, min(runs[_kind(node)], len(node.dims))))
         yield Strategy("innermost dims first", tuple(dict.fromkeys(guards)), *split)
-    if not keeps_products and (long := split_k(program)):
-        yield Strategy("K split over the grid", (*long.guards, *whole), long.program, long.finishing, is_shortcut=True)
+    for long in () if keeps_products else split_k(program):
+        yield Strategy(long.label, (*long.guards, *whole), long.program, long.finishing, is_shortcut=True)
 
 
 def _for_any_size(program: Program) -> Iterator[Strategy]:

@@ -211,29 +211,48 @@ FC_FUNCTION void fence_operand(i32& value) { asm volatile("" : "+r"(value) :: "m
 // The matrix descriptor of a wgmma operand: lines of 128 swizzled bytes, in groups of 8, and transposed in panels of 64.
 FC_FUNCTION u64 smem_descriptor(u32 address) { return u64(1) << 62 | u64(1024 >> 4) << 32 | (8192 >> 4) << 16 | (address & 0x3ffff) >> 4; }
 
-#define FC_ACC_8(as, i) as(acc[i]), as(acc[i + 1]), as(acc[i + 2]), as(acc[i + 3]), \
-                        as(acc[i + 4]), as(acc[i + 5]), as(acc[i + 6]), as(acc[i + 7])
-#define FC_ACC_16(as, i) FC_ACC_8(as, i), FC_ACC_8(as, i + 8)
-#define FC_ACC_32(as, i) FC_ACC_16(as, i), FC_ACC_16(as, i + 16)
-#define FC_ACC_48(as, i) FC_ACC_32(as, i), FC_ACC_16(as, i + 32)
-#define FC_ACC_64(as, i) FC_ACC_32(as, i), FC_ACC_32(as, i + 32)
-#define FC_ACC_80(as, i) FC_ACC_64(as, i), FC_ACC_16(as, i + 64)
-#define FC_ACC_96(as, i) FC_ACC_64(as, i), FC_ACC_32(as, i + 64)
-#define FC_ACC_112(as, i) FC_ACC_96(as, i), FC_ACC_16(as, i + 96)
-#define FC_ACC_128(as, i) FC_ACC_64(as, i), FC_ACC_64(as, i + 64)
-#define FC_TEN(tens) ", %" tens "0, %" tens "1, %" tens "2, %" tens "3, %" tens "4, %" tens "5, %" tens "6, %" tens "7, %" tens "8, %" tens "9"
-#define FC_BELOW_10 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9"
-#define FC_BELOW_30 FC_BELOW_10 FC_TEN("1") FC_TEN("2")
-#define FC_BELOW_60 FC_BELOW_30 FC_TEN("3") FC_TEN("4") FC_TEN("5")
-#define FC_BELOW_90 FC_BELOW_60 FC_TEN("6") FC_TEN("7") FC_TEN("8")
-#define FC_BELOW_120 FC_BELOW_90 FC_TEN("9") FC_TEN("10") FC_TEN("11")
-#define FC_WGMMA_OF(types, as, more, columns, count, registers, descriptors, adds_at)                                  \
+// The first so many accumulators: as operands of an `asm`, and by their numbers in its text.
+#define FC_EIGHT(as, i) as(acc[i]), as(acc[i + 1]), as(acc[i + 2]), as(acc[i + 3]), as(acc[i + 4]), as(acc[i + 5]), as(acc[i + 6]), as(acc[i + 7])
+#define FC_ACC_8(as) FC_EIGHT(as, 0)
+#define FC_ACC_16(as) FC_ACC_8(as), FC_EIGHT(as, 8)
+#define FC_ACC_24(as) FC_ACC_16(as), FC_EIGHT(as, 16)
+#define FC_ACC_32(as) FC_ACC_24(as), FC_EIGHT(as, 24)
+#define FC_ACC_40(as) FC_ACC_32(as), FC_EIGHT(as, 32)
+#define FC_ACC_48(as) FC_ACC_40(as), FC_EIGHT(as, 40)
+#define FC_ACC_56(as) FC_ACC_48(as), FC_EIGHT(as, 48)
+#define FC_ACC_64(as) FC_ACC_56(as), FC_EIGHT(as, 56)
+#define FC_ACC_72(as) FC_ACC_64(as), FC_EIGHT(as, 64)
+#define FC_ACC_80(as) FC_ACC_72(as), FC_EIGHT(as, 72)
+#define FC_ACC_88(as) FC_ACC_80(as), FC_EIGHT(as, 80)
+#define FC_ACC_96(as) FC_ACC_88(as), FC_EIGHT(as, 88)
+#define FC_ACC_104(as) FC_ACC_96(as), FC_EIGHT(as, 96)
+#define FC_ACC_112(as) FC_ACC_104(as), FC_EIGHT(as, 104)
+#define FC_ACC_120(as) FC_ACC_112(as), FC_EIGHT(as, 112)
+#define FC_ACC_128(as) FC_ACC_120(as), FC_EIGHT(as, 120)
+#define FC_TEXT_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define FC_TEXT_16 FC_TEXT_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define FC_TEXT_24 FC_TEXT_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define FC_TEXT_32 FC_TEXT_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define FC_TEXT_40 FC_TEXT_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define FC_TEXT_48 FC_TEXT_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define FC_TEXT_56 FC_TEXT_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define FC_TEXT_64 FC_TEXT_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define FC_TEXT_72 FC_TEXT_64 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define FC_TEXT_80 FC_TEXT_72 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define FC_TEXT_88 FC_TEXT_80 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define FC_TEXT_96 FC_TEXT_88 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define FC_TEXT_104 FC_TEXT_96 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define FC_TEXT_112 FC_TEXT_104 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define FC_TEXT_120 FC_TEXT_112 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define FC_TEXT_128 FC_TEXT_120 ", %120, %121, %122, %123, %124, %125, %126, %127"
+
+#define FC_WGMMA_OF(types, as, more, columns, count, descriptors, adds_at)                                             \
   asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " adds_at ", 0;\n\t"                                              \
-               "wgmma.mma_async.sync.aligned.m64n" #columns types " {" registers "}, " descriptors ", adds" more "; }" \
-               : FC_ACC_##count(as, 0)                                                                                 \
+               "wgmma.mma_async.sync.aligned.m64n" #columns types " {" FC_TEXT_##count "}, " descriptors ", adds" more "; }" \
+               : FC_ACC_##count(as)                                                                                    \
                : "l"(smem_descriptor(left)), "l"(smem_descriptor(right)), "r"(u32(adds)), "n"(int(LeftTransposed)), "n"(int(RightTransposed)))
 #define FC_WGMMA(transposes, columns, ...)                                                                                        \
-  if constexpr (2 * Count != columns) {}                                                                                          \
+  if constexpr (Columns != columns) {}                                                                                            \
   else if constexpr (is<Left, bf16>) FC_WGMMA_OF("k16.f32.bf16.bf16", "+f", ", 1, 1, " transposes, columns, __VA_ARGS__);         \
   else if constexpr (is<Left, f16>) FC_WGMMA_OF("k16.f32.f16.f16", "+f", ", 1, 1, " transposes, columns, __VA_ARGS__);            \
   else if constexpr (is<Left, i8>) FC_WGMMA_OF("k32.s32.s8.s8", "+r", "", columns, __VA_ARGS__);                                  \
@@ -242,18 +261,25 @@ FC_FUNCTION u64 smem_descriptor(u32 address) { return u64(1) << 62 | u64(1024 >>
   else if constexpr (is<Right, f8e4m3>) FC_WGMMA_OF("k32.f32.e5m2.e4m3", "+f", ", 1, 1", columns, __VA_ARGS__);                   \
   else FC_WGMMA_OF("k32.f32.e5m2.e5m2", "+f", ", 1, 1", columns, __VA_ARGS__)
 
-// Starts a warpgroup's product of 64 lines and 2 * Count lines in shared memory, over 32 bytes of each.
-template <class Left, class Right, bool LeftTransposed, bool RightTransposed, class Sum, int Count>
-FC_FUNCTION void wgmma(Sum (&acc)[Count], u32 left, u32 right, bool adds) {
-  static_assert(Count % 16 == 0 && Count <= 128);
-  FC_WGMMA("%19, %20", 32, 16, FC_BELOW_10 ", %10, %11, %12, %13, %14, %15", "%16, %17", "%18");
-  FC_WGMMA("%35, %36", 64, 32, FC_BELOW_30 ", %30, %31", "%32, %33", "%34");
-  FC_WGMMA("%51, %52", 96, 48, FC_BELOW_30 FC_TEN("3") ", %40, %41, %42, %43, %44, %45, %46, %47", "%48, %49", "%50");
-  FC_WGMMA("%67, %68", 128, 64, FC_BELOW_60 ", %60, %61, %62, %63", "%64, %65", "%66");
-  FC_WGMMA("%83, %84", 160, 80, FC_BELOW_60 FC_TEN("6") FC_TEN("7"), "%80, %81", "%82");
-  FC_WGMMA("%99, %100", 192, 96, FC_BELOW_90 ", %90, %91, %92, %93, %94, %95", "%96, %97", "%98");
-  FC_WGMMA("%115, %116", 224, 112, FC_BELOW_90 FC_TEN("9") FC_TEN("10") ", %110, %111", "%112, %113", "%114");
-  FC_WGMMA("%131, %132", 256, 128, FC_BELOW_120 ", %120, %121, %122, %123, %124, %125, %126, %127", "%128, %129", "%130");
+// Starts a warpgroup's product of 64 lines and `Columns` lines in shared memory, over 32 bytes of each.
+template <class Left, class Right, bool LeftTransposed, bool RightTransposed, int Columns, class Sum>
+FC_FUNCTION void wgmma(Sum* acc, u32 left, u32 right, bool adds) {
+  static_assert(Columns % 16 == 0 && Columns >= 32 && Columns <= 256);
+  FC_WGMMA("%19, %20", 32, 16, "%16, %17", "%18");
+  FC_WGMMA("%27, %28", 48, 24, "%24, %25", "%26");
+  FC_WGMMA("%35, %36", 64, 32, "%32, %33", "%34");
+  FC_WGMMA("%43, %44", 80, 40, "%40, %41", "%42");
+  FC_WGMMA("%51, %52", 96, 48, "%48, %49", "%50");
+  FC_WGMMA("%59, %60", 112, 56, "%56, %57", "%58");
+  FC_WGMMA("%67, %68", 128, 64, "%64, %65", "%66");
+  FC_WGMMA("%75, %76", 144, 72, "%72, %73", "%74");
+  FC_WGMMA("%83, %84", 160, 80, "%80, %81", "%82");
+  FC_WGMMA("%91, %92", 176, 88, "%88, %89", "%90");
+  FC_WGMMA("%99, %100", 192, 96, "%96, %97", "%98");
+  FC_WGMMA("%107, %108", 208, 104, "%104, %105", "%106");
+  FC_WGMMA("%115, %116", 224, 112, "%112, %113", "%114");
+  FC_WGMMA("%123, %124", 240, 120, "%120, %121", "%122");
+  FC_WGMMA("%131, %132", 256, 128, "%128, %129", "%130");
 }
 
 }  // namespace fc

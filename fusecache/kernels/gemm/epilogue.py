@@ -28,6 +28,7 @@ class Fragments(NamedTuple):
     block_stride: int  # in rows
     width: int  # the warp's columns
     end: str  # the first row that is not the tile's to store
+    last: str = ""  # the first such column, where that is not N
 
 
 # Writes what sends a slab's registers, of this name, to memory. It gets the slab's first row and column.
@@ -46,7 +47,7 @@ class Epilogue:
     def _sweep(self, scope: Scope, first: str, width: int, held: dict[Value, Code]) -> Sweep:
         context = scope.context
         position = f"{first} + {'u * 8' if self._pairs else 'u / 2 * 8 + u % 2'} + threadIdx.x % 4 * 2"
-        end = context.size(self._nest.shape[2], "columns")
+        end = self._fragments.last or context.size(self._nest.shape[2], "columns")
         chunks = Chunks(variable_of(self._n), width // self._chunk_width, position, end)
         sweep = Sweep(scope, chunks, elements_along(context, self._n, 2 if self._pairs else 1), held)
         sweep.skips = False
@@ -81,6 +82,8 @@ class Epilogue:
         ):
             row = slab.declare(type, "top", f"{fragments.row} + piece * {fragments.block_stride}")
             column = slab.declare(type, "left", f"{fragments.column} + slab * {width}")
+            if fragments.last:
+                slab.emit("continue;", f"{column} >= {fragments.last}")
             names = {store: context.name(f"{identifier(store.buffer.name)}_slab") for store in senders}
             for name in names.values():
                 slab.emit(f"f32 {name}[2][{width // 8}][2];")

@@ -39,11 +39,11 @@ class Matrix(NamedTuple):
         """Where the first two coordinates are 0."""
         return sum((dim.coordinate * dim.stride for dim in self.dims[2:]), self.start)
 
-    def tensor_map(self, context: Context, box: tuple[int, int]) -> str:
+    def tensor_map(self, context: Context, box: tuple[int, Expr]) -> str:
         size = self.access.buffer.dtype.size
         sizes = tuple(dim.extent.formula() for dim in self.dims)
         strides = tuple((dim.stride * size).formula() for dim in self.dims[1:])
-        whole_box = (*box, *[1] * (len(sizes) - 2))
+        whole_box = (box[0], box[1].formula(), *[1] * (len(sizes) - 2))
         return context.tensor_map(self.access.buffer, (self.start * size).formula(), sizes, strides, whole_box)
 
 

@@ -15,7 +15,7 @@ from fusecache.codegen.loops import ThreadBlock
 from fusecache.codegen.scope import Scope
 from fusecache.core.chips import WARP
 from fusecache.core.formula import Formula
-from fusecache.ir.expr import ONE, Expr, lift, maximum, minimum, power_of_two_above, product
+from fusecache.ir.expr import ONE, ZERO, Expr, lift, maximum, minimum, power_of_two_above, product
 from fusecache.lower.nests import Nest
 
 from ..family import Launch
@@ -25,7 +25,7 @@ from .tiles import TensorCoreScheduler
 
 _SHARED_BYTES = 96 << 10  # which every such chip gives a block
 _ALIGNMENT_BYTES = 1 << 10
-_BYTES_IN_FLIGHT = 128  # of the weights, for each thread
+_BYTES_IN_FLIGHT = 32 << 10  # of the weights, for each block
 _MOST_ACCUMULATORS = 64
 _FEWEST_THREADS = 512  # on a multiprocessor, so that some warps compute while others wait
 
@@ -40,31 +40,38 @@ class StreamScheduler(TensorCoreScheduler[StreamSchedule]):
             return "stream needs operands that it can read as vectors, the left one along K"
         return super().refusal()
 
-    def _fitted(self, tile_m: int, columns: int) -> StreamSchedule:
+    def _tile(self, tile_m: int, columns: int, threads: int) -> StreamSchedule:
         packing, (lines, width) = self.operands()[1].packing, patch_shapes(self)[1]
         assert packing is not None
         tile_n = max(columns // self.products, 8 * lines, 16)
-        step_bytes = tile_n // 8 * self.products * width * packing.bits // 8
+        step_bytes = threads * tile_n // 8 * self.products * width * packing.bits // 8
         unroll = min(max(_BYTES_IN_FLIGHT // step_bytes, 1), 4)
-        return StreamSchedule(tile_m, tile_n, unroll=unroll, split=8 if self.chip.has_clusters else 1, prefetch=True)
+        return StreamSchedule(tile_m, tile_n, threads=threads, unroll=unroll, prefetch=True)
 
     def defaults(self, peel: bool) -> list[Option]:
-        packing, rows = self.operands()[1].packing, self.m.formula()
+        """The narrower the weights, the more columns should share each load of the left operand."""
+        packing, rows, k = self.operands()[1].packing, self.m.formula(), self.k.formula()
         assert packing is not None
         if self.is_grouped:
-            return [Option(replace(self._fitted(8, 32), split=1), (("le", rows, (self.batches * 6).formula()),))]
-        narrow, wide = (16, 32) if packing.bits >= 16 else (32, 64)
-        return [
-            Option(self._fitted(8, narrow), (("le", rows, 8),)),
-            Option(self._fitted(16, wide), (("le", rows, 32 if packing.bits < 8 else 16),)),
-        ]
+            return [Option(self._tile(8, 32, 256), (("le", rows, (self.batches * 6).formula()),))]
+        columns = (self.batches * self.products * sum((nest.shape[2] for nest in self.segment.nests), ZERO)).formula()
+        has_blocks = ("any", ("ge", columns, 512), ("le", k, 8192))  # or else K needs a split
+        options = []
+        for tile_m, most_rows in ((8, 8), (16, 32 if packing.bits < 8 else 16)):
+            suits = (("le", rows, most_rows), has_blocks)
+            if packing.bits < 16:
+                options.append(Option(self._tile(tile_m, 64, 256), (*suits, ("gt", columns, 6144))))
+            options.append(Option(self._tile(tile_m, 32 if packing.bits < 16 else 2 * tile_m, 512), suits))
+        return options
 
     def candidates(self, sizes: Mapping[str, int], peel: bool) -> list[StreamSchedule]:
         rows = self.m.at(sizes) // (self.batches.at(sizes) if self.is_grouped else 1)
         found = []
         for columns, threads in itertools.product((16, 32, 64), (128, 256, 512)) if rows <= 64 else ():
-            usual = replace(self._fitted(8 if rows <= 8 else 16, columns), threads=threads)
+            usual = self._tile(8 if rows <= 8 else 16, columns, threads)
             found += [usual, replace(usual, unroll=max(usual.unroll // 2, 1))]
+            if product(self.tile_counts(usual)).at(sizes) < self.chip.full_wave // 2:
+                found.append(replace(usual, split=8))
         return list(dict.fromkeys(found))
 
     def reads_vectors(self, schedule: StreamSchedule) -> bool:

@@ -10,7 +10,7 @@ from typing import Self, TypeVar
 from fusecache.codegen.scope import Scope
 from fusecache.core.dtypes import I8, DType
 from fusecache.core.formula import Formula
-from fusecache.ir.expr import ONE, ZERO, Expr, ceil_div, linearize, minimum, product
+from fusecache.ir.expr import ONE, ZERO, Expr, ceil_div, lift, linearize, minimum, product
 from fusecache.lower.matrices import runs_along
 from fusecache.lower.nests import Nest
 from fusecache.lower.repack import ALIGNED_BYTES
@@ -28,7 +28,7 @@ _BAND_ROWS = 2048  # tiles go down bands of this height, so that those in progre
 @dataclass(frozen=True)
 class TileSchedule(Schedule):
     tile_m: int = knob(64, (8, 16, 64, 128, 256))
-    tile_n: int = knob(64, (16, 32, 64, 96, 128, 160, 192, 224, 256))  # for each of two products
+    tile_n: int = knob(64, (16, 32, 64, 96, 128, 192, 256))  # for each of two products
     # No knob, but a fact of the call: whether the left operand comes as a transposed view, and whether the right does.
     transposed: tuple[bool, bool] = (False, False)
 
@@ -52,9 +52,15 @@ class TileScheduler(Scheduler[T]):
         self.batches, self.m, self.n = self.nest.shape
         self.dot, self.products = self.nest.dots[0], len(self.nest.dots)
         self.k, self.is_grouped = extent_of(self.dot.axis), self.dot.end is not None
+        self.whole = self  # where this has one of a segment's nests: the scheduler of them all
 
     def for_nest(self, nest: Nest) -> Self:
-        return self if len(self.segment.nests) == 1 else type(self)(self.segment._replace(nests=(nest,)), self.target)
+        own = type(self)(self.segment._replace(nests=(nest,)), self.target)
+        own.whole = self
+        return own
+
+    def tile_sides(self, schedule: T) -> tuple[Expr, Expr]:
+        return lift(schedule.tile_m), lift(schedule.tile_n)
 
     def operands(self, transposed: tuple[bool, bool] = (False, False)) -> list[Operand]:
         """The left one, and then the right one of each product."""
@@ -66,8 +72,9 @@ class TileScheduler(Scheduler[T]):
 
     def tile_counts(self, schedule: T, tiles_m: int = 1) -> tuple[Expr, Expr, Expr]:
         """Along the batch, M and N, with `tiles_m` neighbouring tiles counted as one. For groups, the most possible."""
-        rows = schedule.tile_m * tiles_m
-        across = sum((ceil_div(nest.shape[2], schedule.tile_n) for nest in self.segment.nests), ZERO)
+        height, width = self.whole.tile_sides(schedule)
+        rows = height * tiles_m
+        across = sum((ceil_div(nest.shape[2], width) for nest in self.segment.nests), ZERO)
         if self.is_grouped:
             return ONE, minimum(self.m // rows + self.batches + 1, self.m), across
         return self.batches, ceil_div(self.m, rows), across
@@ -95,11 +102,13 @@ class TileScheduler(Scheduler[T]):
         place = scope.declare(
             "auto", "place", f"fc::place_of<{_BAND_ROWS // rows}, {type}>({number}, {down}, {across})"
         )
-        batch, top = f"{place}.batch", f"{place}.row * {rows}"
+        height, width = self.whole.tile_sides(schedule)
+        batch, top = f"{place}.batch", f"{place}.row * {context.size(height * tiles_m, 'height')}"
         if self.is_grouped:
             scope.emit(f"const fc::Group group = groups.find({place}.row);")
             batch, top = "group.number", "group.top"
-        scope.emit(f"const {type} batch = {batch}, m0 = {top}{below}, n0 = {place}.column * {schedule.tile_n};")
+        left = f"{place}.column * {context.size(width, 'width')}"
+        scope.emit(f"const {type} batch = {batch}, m0 = {top}{below}, n0 = {left};")
         scope.axes[variable_of(self.dot.index[0])] = "batch"
         return "group.end" if self.is_grouped else context.size(self.m, "rows")
 

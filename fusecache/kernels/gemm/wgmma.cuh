@@ -8,32 +8,34 @@
 
 namespace fc {
 
-// How stages are filled. One thread loads `TmaLines` by TMA. The producer's whole warpgroup copies or computes the others.
-template <int TmaLines, bool Copies, bool Computes, int Registers>
+// How stages are filled. One thread loads by TMA, and the producer's whole warpgroup copies or computes.
+template <bool Loads, bool Copies, bool Computes, int Registers>
 struct Producer {
-  static constexpr int kTmaBytes = 128 * TmaLines, kArrivals = (TmaLines > 0) + 128 * (Copies + Computes), kRegisters = Registers;
-  static constexpr bool kCopies = Copies, kComputes = Computes;
+  static constexpr int kArrivals = Loads + 128 * (Copies + Computes), kRegisters = Registers;
+  static constexpr bool kLoads = Loads, kCopies = Copies, kComputes = Computes;
 };
 
 // The scales of one stage: of a thread's two rows in each block, and of each piece of the columns.
 template <int Blocks, int Pieces> struct Scales { f32 left[Blocks][2], right[Pieces]; };
 
-template <class Left, class Right, int TileM, int TileN, int Products, bool LeftTransposed, bool RightTransposed, int Stages,
+template <class Left, class Right, int TileM, int TileN, int Products, bool LeftTransposed, bool RightTransposed, int RingBytes,
           int Cluster, bool Pingpong, class Fills>
 struct Pipeline {
   using Sum = SumOf<Left>;
   static constexpr int kConsumers = Pingpong || TileM > 64 ? 2 : 1, kReaders = Pingpong ? 1 : kConsumers, kTileK = 128 / sizeof(Left);
-  static constexpr int kStageBytes = (TileM + Products * TileN) * 128, kSlabBytes = 16 * 128, kMbarrierBytes = 24;
+  static constexpr int kMostStages = 16, kSlabBytes = 16 * 128, kMbarrierBytes = 24;
 
   const u32 memory = tile_memory(), block;
   const int warp = warp_index(), splits, first_step, end_step;
+  const int height, width, stages;  // constants, unless the tile is fitted to the call
   u32 stage = 0, phase = 0, turn = 0, slabs = 0;
 
   // `splits` is a power of two, and no more than `steps`.
-  FC_FUNCTION Pipeline(u32 block, int steps, int splits)
-      : block(block), splits(splits), first_step(i64(steps) * part() / splits), end_step(i64(steps) * (part() + 1) / splits) {
+  FC_FUNCTION Pipeline(u32 block, int steps, int splits, int height, int width, int stages)
+      : block(block), splits(splits), first_step(i64(steps) * part() / splits), end_step(i64(steps) * (part() + 1) / splits),
+        height(height), width(width), stages(stages) {
     if (threadIdx.x == 0) {
-      for (int i = 0; i < Stages; ++i) mbarrier_init(full(i), Fills::kArrivals), mbarrier_init(empty(i), 4 * kReaders * Cluster);
+      for (int i = 0; i < stages; ++i) mbarrier_init(full(i), Fills::kArrivals), mbarrier_init(empty(i), 4 * kReaders * Cluster);
       for (int group = 0; group < 2 * Pingpong; ++group) mbarrier_init(turn_of(group), 4);
       fence_mbarrier_init();
     }
@@ -52,14 +54,14 @@ struct Pipeline {
   FC_FUNCTION bool is_producer_warp() const { return warp == 4 * kConsumers; }
   FC_FUNCTION bool is_producer_thread() const { return threadIdx.x == 128 * kConsumers; }
 
-  FC_FUNCTION u32 lines(int first) const { return memory + stage * kStageBytes + first * 128; }
-  FC_FUNCTION u32 slab(int number) const { return memory + Stages * kStageBytes + number * kSlabBytes; }
+  FC_FUNCTION u32 lines(int first) const { return memory + (stage * (height + Products * width) + first) * 128; }
+  FC_FUNCTION u32 slab(int number) const { return memory + RingBytes + number * kSlabBytes; }
   FC_FUNCTION u32 full(int number) const { return slab(8 * kConsumers) + number * kMbarrierBytes; }
-  FC_FUNCTION u32 empty(int number) const { return full(Stages + number); }
-  FC_FUNCTION u32 turn_of(int group) const { return full(2 * Stages + group); }
+  FC_FUNCTION u32 empty(int number) const { return full(kMostStages + number); }
+  FC_FUNCTION u32 turn_of(int group) const { return full(2 * kMostStages + group); }
 
   FC_FUNCTION void advance() {
-    if (++stage == Stages) stage = 0, phase ^= 1;
+    if (++stage == stages) stage = 0, phase ^= 1;
   }
 
   // No block may end while another can still reach its shared memory.
@@ -72,9 +74,9 @@ struct Pipeline {
     if constexpr (kConsumers == 2) setmaxnreg_dec<Fills::kRegisters>();
   }
 
-  FC_FUNCTION void acquire_stage() const {
+  FC_FUNCTION void acquire_stage(int lines_by_tma) const {
     mbarrier_wait(empty(stage), phase ^ 1);
-    if (Fills::kTmaBytes && (Fills::kArrivals == 1 || is_producer_thread())) mbarrier_arrive_expect_tx(full(stage), Fills::kTmaBytes);
+    if (Fills::kLoads && (Fills::kArrivals == 1 || is_producer_thread())) mbarrier_arrive_expect_tx(full(stage), 128 * lines_by_tma);
   }
 
   FC_FUNCTION void publish_stage() {
@@ -101,7 +103,7 @@ struct Pipeline {
 
   template <int Product, class... I>
   FC_FUNCTION void load_right(const TensorMap& map, I... at) const {
-    load<RightTransposed, TileN, Cluster>(lines(TileM + Product * TileN), map, at...);
+    load<RightTransposed, TileN, Cluster>(lines(height + Product * TileN), map, at...);
   }
 
   FC_FUNCTION void finish_producer() const {
@@ -111,7 +113,7 @@ struct Pipeline {
 
   FC_FUNCTION void skip_a_tile() {
     const u32 ahead = stage + end_step - first_step;
-    stage = ahead % Stages, phase ^= ahead / Stages % 2;
+    stage = ahead % stages, phase ^= ahead / stages % 2;
   }
 
   FC_FUNCTION void start_consumer() {
@@ -155,7 +157,7 @@ struct Pipeline {
         wgmma_fence();
 #pragma unroll
         for (int k = 0; k < 4; ++k)
-          wgmma<Left, Right, false, false>(part, lines(group_row() + block * 64) + k * 32, lines(TileM + piece * 2 * count) + k * 32, k > 0);
+          wgmma<Left, Right, false, false, 2 * count>(part, lines(group_row() + block * 64) + k * 32, lines(TileM + piece * 2 * count) + k * 32, k > 0);
         wgmma_commit_group();
         wgmma_wait_group<0>();
         if (i == Blocks * Pieces - 1) release(stage);
@@ -171,10 +173,9 @@ struct Pipeline {
     }
   }
 
-  template <int Blocks, int Count>
-  FC_FUNCTION void multiply(Sum (&acc)[Blocks][Count]) {
-    // Taking turns also keeps a warpgroup from waiting for a phase that is two ahead, which a parity cannot tell.
-    if constexpr (Pingpong) mbarrier_wait(turn_of(warpgroup()), turn ^ !warpgroup());
+  // It gives the last stage, which is still being read. Rows past `height` are whatever follows them in memory.
+  template <int Columns, int Blocks, int Count>
+  FC_FUNCTION u32 multiply_steps(Sum (&acc)[Blocks][Count]) {
     u32 previous = 0;
 #pragma unroll 1
     for (int step = first_step; step < end_step; ++step) {
@@ -185,8 +186,8 @@ struct Pipeline {
 #pragma unroll
         for (int block = 0; block < Blocks; ++block) {
           const u32 left = lines(group_row() + block * 64) + k * (LeftTransposed ? 2048 : 32);
-          const u32 right = lines(TileM) + k * (RightTransposed ? 2048 : 32);
-          wgmma<Left, Right, LeftTransposed, RightTransposed>(acc[block], left, right, k > 0 || step > first_step);
+          const u32 right = lines(height) + k * (RightTransposed ? 2048 : 32);
+          wgmma<Left, Right, LeftTransposed, RightTransposed, Columns>(acc[block], left, right, k > 0 || step > first_step);
         }
       }
       wgmma_commit_group();
@@ -195,15 +196,37 @@ struct Pipeline {
       previous = stage;
       advance();
     }
+    return previous;
+  }
+
+  // An instruction's width is a constant, so a fitted tile has a loop for each.
+  template <int Columns = TileN, int Blocks, int Count>
+  FC_FUNCTION void multiply_fitted(Sum (&acc)[Blocks][Count]) {
+    if constexpr (Columns > 32) {
+      if (width < Columns) return multiply_fitted<Columns - 16>(acc);
+    }
+    finish_steps<Columns / 2>(acc, multiply_steps<Columns>(acc));
+  }
+
+  template <int Used, int Blocks, int Count>
+  FC_FUNCTION void finish_steps(Sum (&acc)[Blocks][Count], u32 previous) {
+    wgmma_wait_group<0>();
+    release(previous);
+#pragma unroll
+    for (int i = 0; i < Blocks * Used; ++i) fence_operand(acc[i / Used][i % Used]);
+  }
+
+  template <int Blocks, int Count>
+  FC_FUNCTION void multiply(Sum (&acc)[Blocks][Count]) {
+    // Taking turns also keeps a warpgroup from waiting for a phase that is two ahead, which a parity cannot tell.
+    if constexpr (Pingpong) mbarrier_wait(turn_of(warpgroup()), turn ^ !warpgroup());
+    const u32 previous = multiply_steps<2 * Count>(acc);
     if constexpr (Pingpong) {
       if (threadIdx.x % 32 == 0) mbarrier_arrive(turn_of(!warpgroup()));
       turn ^= 1;
       skip_a_tile();
     }
-    wgmma_wait_group<0>();
-    release(previous);
-#pragma unroll
-    for (int i = 0; i < Blocks * Count; ++i) fence_operand(acc[i / Count][i % Count]);
+    finish_steps<Count>(acc, previous);
   }
 
   // Adds the accumulators of a split K, in the order of its blocks. True in the warps of the first block that are `wanted`.
@@ -255,7 +278,7 @@ struct Pipeline {
     if (threadIdx.x % 32 == 0) tma_store(own, map, at...);
   }
 
-  // For aligned rows that end where TMA would not stop, as a group's do.
+  // For aligned rows that end where TMA would not stop, as those of a group or a fitted tile do.
   template <class Stored>
   FC_FUNCTION void store_vectors(Stored* corner, i64 pitch, const f32 (&values)[2][8][2], int rows, int columns) {
     const u32 own = fill_slab<Stored>(values);

@@ -14,12 +14,12 @@ from typing import Any
 
 from fusecache.codegen.loops import ThreadBlock
 from fusecache.codegen.scope import Scope
-from fusecache.ir.expr import ONE, Expr, lift, product
+from fusecache.ir.expr import ONE, ZERO, Expr, ceil_div, lift, maximum, minimum, product
 from fusecache.ir.graph import SCALE_BLOCK
 from fusecache.lower.nests import Nest
 
 from ..family import Launch
-from ..schedule import Option, Schedule
+from ..schedule import COMMON_KNOBS, Option, Schedule
 from .mma import MmaScheduler
 from .operands import Route
 from .scales import has_blocks_of_columns
@@ -38,6 +38,47 @@ class WgmmaScheduler(TensorCoreScheduler[WgmmaSchedule]):
     def _tile(self, tile_m: int, columns: int, peel: bool) -> WgmmaSchedule:
         return WgmmaSchedule(tile_m, self.tile_n_for(columns), stages=8, peel=peel)
 
+    @property
+    def _can_fit(self) -> bool:
+        return self.is_usual and self.products == 1 and not any(one.is_transposed for one in self.operands())
+
+    def tile_sides(self, schedule: WgmmaSchedule) -> tuple[Expr, Expr]:
+        """A fitted tile is the least with as few rows of tiles, and as few waves, as the full one.
+
+        Its height counts too, since TMA takes twice as long over a row past the end as over one that it reads.
+        """
+        if not schedule.fitted:
+            return super().tile_sides(schedule)
+        nests, room = self.segment.nests, self.chip.multiprocessors - len(self.segment.nests) + 1
+        down = maximum(ceil_div(self.m, schedule.tile_m), 1)
+        rows, n = maximum(self.batches * down, 1), sum((nest.shape[2] for nest in nests), ZERO)
+        waves = ceil_div(rows * (ceil_div(n, schedule.tile_n) + len(nests) - 1), room)
+        across = maximum(waves * room // rows - len(nests) + 1, 1)
+        sides = (ceil_div(self.m, down * 16), 1, schedule.tile_m), (ceil_div(n, across * 16), 2, schedule.tile_n)
+        height, width = (minimum(maximum(wanted, least), most // 16) * 16 for wanted, least, most in sides)
+        return height, width
+
+    def _fitted(self, tile_m: int) -> WgmmaSchedule:
+        return WgmmaSchedule(tile_m, 256, stages=16, fitted=True)
+
+    def _for_rows_along_k(self, pingpong: WgmmaSchedule, large: WgmmaSchedule) -> list[Option]:
+        """Fixed tiles where they are many and waste little. A split only where even the least tiles are too few."""
+        rows, k, room = self.m.formula(), self.k.formula(), self.chip.multiprocessors
+        columns = self.batches * sum((nest.shape[2] for nest in self.segment.nests), ZERO)
+        covered = ceil_div(product(self.tile_counts(large, 2)), room // 2) * room * large.tile_m * large.tile_n
+        wastes_little = ("ge", (self.m * columns * 15).formula(), (covered * 14).formula())
+        least = replace(self._tile(64, 32, False), split=2)
+        tiles = product(self.tile_counts(least)).formula()
+        is_narrow = ("le", (ceil_div(self.m, 128) * columns).formula(), 48 * room)
+        return [
+            Option(pingpong, (("le", k, _SHORT_K), ("gt", rows, 128), *self.has_tiles(pingpong, 8 * room))),
+            Option(large, (wastes_little,)),
+            Option(replace(self._tile(64, 64, False), split=8), (("le", tiles, room // 4), ("ge", k, 2 * _SHORT_K))),
+            Option(least, (("le", tiles, room // 2), ("ge", k, _SHORT_K))),
+            Option(self._fitted(64), (("any", ("le", rows, 64), is_narrow),)),
+            Option(self._fitted(128)),
+        ]
+
     def refusal(self) -> str:
         if not all(has_blocks_of_columns(dot) for nest in self.segment.nests for dot in nest.dots if dot.scales):
             return "wgmma needs a scale for each block of 128 columns, not for each column"
@@ -47,10 +88,8 @@ class WgmmaScheduler(TensorCoreScheduler[WgmmaSchedule]):
         """The side that is computed is the shorter, so that each of its elements serves more results."""
         right = self.routes[1]
         medium, small = self._tile(128, 128, peel), replace(self._tile(64, 128, peel), stages=16)
-        if right is Route.PLAIN:
-            large = replace(self._tile(128, 256, peel), cluster=1 if self.is_grouped else 2)
-        else:
-            large = self._tile(256, 128, peel)
+        wide, tall = replace(self._tile(128, 256, peel), cluster=2), self._tile(256, 128, peel)
+        large = wide if right is Route.PLAIN else tall
         if self.is_grouped:
             is_full = ("ge", self.m.formula(), (self.batches * 48).formula())
             return [Option(medium)] if peel else [Option(large, (is_full,)), Option(small)]
@@ -74,6 +113,8 @@ class WgmmaScheduler(TensorCoreScheduler[WgmmaSchedule]):
         has_waves = (("gt", rows, 128), *self.has_tiles(pingpong, 400))
         if peel:  # whose epilogue is worth hiding at any K
             return [Option(pingpong, has_waves), *anywhere]
+        if self._can_fit:
+            return self._for_rows_along_k(pingpong, large)
         # With at most 64 rows a product is limited by reading its weights, so it gets narrow tiles and a deep pipeline.
         streaming = WgmmaSchedule(64, 64, stages=16)
         tiles, full_wave = product(self.tile_counts(streaming)).formula(), self.chip.full_wave
@@ -100,7 +141,8 @@ class WgmmaScheduler(TensorCoreScheduler[WgmmaSchedule]):
             for cluster, pingpong in itertools.product((1, 2), (False, True)) if rows > 64 else ():
                 if (cluster == 1 or rows > tile_m) and (not pingpong or tiles > full_wave):
                     found.append(replace(plain, cluster=cluster, pingpong=pingpong))
-        return list({replace(one, stages=WgmmaShape(self, one).stages): one for one in found}.values())
+        fitted = [self._fitted(64), self._fitted(128)] if self._can_fit and not peel else []
+        return [*{replace(one, stages=WgmmaShape(self, one).stages): one for one in found}.values(), *fitted]
 
     def fallback(self) -> Schedule:
         return MmaScheduler(self.segment, self.target).fallback()
@@ -115,6 +157,9 @@ class WgmmaScheduler(TensorCoreScheduler[WgmmaSchedule]):
             return "wgmma takes a tile_m from 64, and a cluster of 1 or 2"
         if columns > 256 or shape.accumulators > 192 or shape.spare_registers < _FEWEST_SPARE_REGISTERS:
             return "the tile's accumulators would not fit in the registers"
+        is_plain = schedule.cluster * schedule.split == 1 and not (schedule.pingpong or any(schedule.transposed))
+        if schedule.fitted and not (self._can_fit and is_plain and schedule.tile_m <= 128):
+            return "a fitted tile is for one product of matrices that run along K, with no cluster, split or pingpong"
         if schedule.cluster > 1 and self.routes[1] is not Route.PLAIN:
             return "a cluster shares only a right operand that is a plain matrix"
         if (self.is_grouped and schedule.split > 1) or (schedule.pingpong and (self.is_grouped or shape.piece)):
@@ -128,6 +173,9 @@ class WgmmaScheduler(TensorCoreScheduler[WgmmaSchedule]):
         return super().objection(schedule)
 
     def pinned(self, schedule: WgmmaSchedule, pins: Mapping[str, Any]) -> WgmmaSchedule:
+        keeps_fitting = pins.keys() <= {"scheduler", *COMMON_KNOBS}
+        if schedule.fitted and not keeps_fitting:
+            schedule = replace(schedule, tile_n=schedule.tile_m, fitted=False)
         schedule = schedule.with_knobs(**pins)
         return replace(schedule, split=1) if "split" not in pins and self.objection(schedule) else schedule
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from fusecache.codegen.scope import Scope
 from fusecache.codegen.statements import Line
-from fusecache.ir.expr import ceil_div
+from fusecache.ir.expr import ZERO, ceil_div, lift
 from fusecache.lower.matrices import runs_along
 from fusecache.lower.repack import ALIGNED_ELEMENTS
 from fusecache.lower.values import Store
@@ -32,14 +32,15 @@ class PipelineWriter:
         """`gemm` has one of the segment's nests."""
         self._scope, self._context, self._shape, self._gemm = scope, scope.context, shape, gemm
         self._schedule, self._operands = shape.schedule, gemm.operands(shape.schedule.transposed)
-        self._tiles = ""
+        self._sides, self._tiles = shape.gemm.tile_sides(shape.schedule), ""
 
     def write(self, block: str) -> None:
         scope, context, shape = self._scope, self._context, self._shape
         context.fewest_blocks = 1 if shape.consumers == 2 else 0  # or registers cannot pass between warps
         steps, prefetches = context.size(ceil_div(self._gemm.k, self._gemm.tile_k), "steps"), scope.later()
         earlier = set(context.parameters)
-        scope.emit(f"{self._type()} pipe({block}, {steps}, {context.size(shape.splits, 'splits')});")
+        sizes = zip((shape.splits, *self._sides, shape.fitted_stages), ("splits", "height", "width", "stages"))
+        scope.emit(f"{self._type()} pipe({block}, {steps}, {', '.join(context.size(*one) for one in sizes)});")
         if self._schedule.pdl:
             scope.emit("fc::grid_dependency_sync();")
         self._tiles = self._gemm.tile_count(scope, self._schedule, self._schedule.cluster)
@@ -56,10 +57,9 @@ class PipelineWriter:
 
     def _type(self) -> str:
         gemm, schedule, routes = self._gemm, self._schedule, [one.route for one in self._operands]
-        by_tma = sum(self._side(number) for number, route in enumerate(routes) if route is Route.PLAIN)
-        fills = (by_tma, Route.COPIED in routes, Route.COMPUTED in routes, self._shape.producer_registers)
+        fills = (*(route in routes for route in Route), self._shape.producer_registers)
         tile = (schedule.tile_m, schedule.tile_n, gemm.products, *(one.is_transposed for one in self._operands[:2]))
-        settings = (*gemm.dtypes, *tile, self._shape.stages, schedule.cluster, schedule.pingpong)
+        settings = (*gemm.dtypes, *tile, self._shape.ring_bytes, schedule.cluster, schedule.pingpong)
         return f"fc::Pipeline<{_listed(settings)}, fc::Producer<{_listed(fills)}>>"
 
     def _tile_step(self, turns: int = 1) -> str:
@@ -100,7 +100,10 @@ class PipelineWriter:
                 )
             if ahead:
                 step.emit("continue;", "step < pipe.first_step")
-            step.emit("pipe.acquire_stage();")
+            by_tma = sum(
+                (self._sides[number > 0] for number in range(len(self._operands)) if number not in fillers), ZERO
+            )
+            step.emit(f"pipe.acquire_stage({self._context.size(by_tma, 'lines')});")
             for number, operand in enumerate(self._operands):
                 if number not in fillers:
                     self._load_by_tma(step, number, operand)
@@ -115,7 +118,7 @@ class PipelineWriter:
     def _load_by_tma(self, step: Scope, number: int, operand: Operand) -> None:
         if matrix := operand_matrix(self._context, operand):
             tile_k, sharers = self._gemm.tile_k, self._schedule.cluster if number else 1
-            box = (tile_k, (tile_k if operand.is_transposed else self._side(number)) // sharers)
+            box = (tile_k, (lift(tile_k) if operand.is_transposed else self._sides[number > 0]) // sharers)
             call, first = (f"load_right<{number - 1}>", "n0") if number else ("load_left", "m0")
             line = f"pipe.{call}({matrix.tensor_map(self._context, box)}, {first}, step{_coordinates(step, matrix)});"
             step.emit(line, "pipe.is_producer_thread()" if self._shape.has_fillers else "")
@@ -130,7 +133,11 @@ class PipelineWriter:
                 with tile.block(f"if (m0 + pipe.group_row() >= {end})") as idle:
                     idle.emit("pipe.pass_tile();", "!group.is_rest")
                     idle.emit("continue;")
-            fragments = Fragments(top, "n0", shape.row_blocks, 64, schedule.tile_n, end)
+            last = ""
+            if schedule.fitted:
+                end = tile.declare("i32", "m_end", f"fc::minimum(m0 + pipe.height, {end})")
+                last = tile.declare("i32", "n_end", f"fc::minimum(n0 + pipe.width, {self._context.size(gemm.n)})")
+            fragments = Fragments(top, "n0", shape.row_blocks, 64, schedule.tile_n, end, last)
             epilogue = Epilogue(tile, gemm.nest, fragments, not schedule.peel)
             epilogue.fetch_early(shape.spare_registers - _OTHER_REGISTERS)
             zeros = " = {}" if shape.piece or gemm.is_grouped else ""
@@ -141,10 +148,10 @@ class PipelineWriter:
             if shape.piece:
                 self._multiply_and_promote(tile, condition, top)
             else:
-                tile.emit(f"{condition}pipe.multiply(acc);")
+                tile.emit(f"{condition}pipe.{'multiply_fitted' if schedule.fitted else 'multiply'}(acc);")
             has_rows = f"{top} < {end}" if shape.splits == 1 else f"pipe.gather(acc, {top} < {end})"
             tile.emit("continue;", f"!({has_rows})")
-            epilogue.write(self._senders(tile, end))
+            epilogue.write(self._senders(tile, fragments))
         scope.emit("pipe.finish_consumer();")
 
     def _multiply_and_promote(self, tile: Scope, condition: str, top: str) -> None:
@@ -161,12 +168,12 @@ class PipelineWriter:
                     f"scales.right[{number}] = {scale_at(inner, dot, 1, f'n0 + {first}', k) if dot.scales else 1};"
                 )
 
-    def _senders(self, scope: Scope, end: str) -> dict[Store, Sender]:
+    def _senders(self, scope: Scope, fragments: Fragments) -> dict[Store, Sender]:
         """Each plain store of 16 bits goes through shared memory, and on by TMA where that would stop in time."""
         context, schedule, nest, (_, m, n) = self._context, self._schedule, self._gemm.nest, self._gemm.dot.index
 
         def send(matrix: Matrix, slab: Scope, values: str, row: str, column: str) -> None:
-            arguments = f"{matrix.tensor_map(context, (SLAB, _WARP_ROWS))}, {values}, {column}, {row}"
+            arguments = f"{matrix.tensor_map(context, (SLAB, lift(_WARP_ROWS)))}, {values}, {column}, {row}"
             slab.emit(f"pipe.store<{matrix.access.buffer.dtype.name}>({arguments}{_coordinates(scope, matrix)});")
 
         def send_rows(matrix: Matrix, slab: Scope, values: str, row: str, column: str) -> None:
@@ -174,9 +181,12 @@ class PipelineWriter:
                 scope.address(matrix.access, matrix.corner),
                 context.size(matrix.dims[1].stride, "pitch", "i64"),
             )
-            place, columns = f"{corner} + {row} * {pitch} + {column}, {pitch}", context.size(nest.shape[2])
+            place, columns = (
+                f"{corner} + {row} * {pitch} + {column}, {pitch}",
+                fragments.last or context.size(nest.shape[2]),
+            )
             call = "store_rows" if schedule.peel else "store_vectors"
-            slab.emit(f"pipe.{call}({place}, {values}, {end} - {row}, {columns} - {column});")
+            slab.emit(f"pipe.{call}({place}, {values}, {fragments.end} - {row}, {columns} - {column});")
 
         senders: dict[Store, Sender] = {}
         takes_any_rows = schedule.peel and schedule.tile_m == 64  # a sender needs them evenly spaced
@@ -193,7 +203,7 @@ class PipelineWriter:
                 if not schedule.peel:  # on an H100 TMA does not stop at an edge that lies within 16 bytes
                     context.require(("eq", (nest.shape[2] % ALIGNED_ELEMENTS).formula(), 0))
                 senders[store] = functools.partial(
-                    send_rows if schedule.peel or self._gemm.is_grouped else send, matrix
+                    send_rows if schedule.peel or schedule.fitted or self._gemm.is_grouped else send, matrix
                 )
         return senders
 

@@ -10,7 +10,7 @@ from fusecache.ir.expr import ONE, Expr, ceil_div, lift, maximum, minimum, power
 from fusecache.lower.values import Test, values_of
 
 from ..schedule import CLUSTERS, knob
-from .operands import Route
+from .operands import LINE_BYTES, Route
 from .tiles import STAGES, TensorCoreScheduler, TileSchedule
 
 _SHARED_BYTES = 227 << 10
@@ -28,6 +28,7 @@ class WgmmaSchedule(TileSchedule):
     split: int = knob(1, (1, 2, 4, 8))  # the most blocks that share a tile's K
     pingpong: bool = knob(False)  # two warpgroups have a tile each, and take turns on the tensor cores
     peel: bool = knob(False)  # the epilogue takes any N and alignment
+    fitted: bool = knob(False, is_optional=True)  # the tile shrinks to what fills whole waves at the call's sizes
 
 
 class WgmmaShape:
@@ -48,7 +49,15 @@ class WgmmaShape:
         room = (_HALF_OF_SHARED_BYTES if schedule.split > 1 else _SHARED_BYTES) - fixed_bytes
         self.stages = max(min(schedule.stages, room // gemm.stage_bytes(schedule)), 2)
         self.ring_bytes = self.stages * gemm.stage_bytes(schedule)
+        self.ring_bytes = room // 1024 * 1024 if schedule.fitted else self.ring_bytes
         self.shared_bytes = self.ring_bytes + fixed_bytes
+
+    @property
+    def fitted_stages(self) -> Expr:
+        if not self.schedule.fitted:
+            return lift(self.stages)
+        height, width = self.gemm.tile_sides(self.schedule)
+        return minimum(lift(self.ring_bytes // LINE_BYTES) // (height + width), self.schedule.stages)
 
     @functools.cached_property
     def tiles(self) -> Expr:

@@ -31,7 +31,7 @@ class TensorMapRecipe(NamedTuple):
     start: Formula  # in bytes from the tensor's address
     sizes: list[Formula]
     strides: list[Formula]
-    box: tuple[int, ...]
+    box: list[Formula]
 
 
 class Parameters:
@@ -77,10 +77,8 @@ class Parameters:
             name, dtype, start, sizes, strides, box = details
             if not 1 <= len(sizes) == len(box) == len(strides) + 1 <= MAX_MAP_DIMS:
                 raise ValueError("a tensor map has no proper rank")
-            formulas = check(start), _checked(sizes), _checked(strides)
-            self.tensor_maps.append(
-                TensorMapRecipe(position, name, DTYPES[dtype].size, *formulas, tuple(map(int, box)))
-            )
+            formulas = check(start), _checked(sizes), _checked(strides), _checked(box)
+            self.tensor_maps.append(TensorMapRecipe(position, name, DTYPES[dtype].size, *formulas))
             return "Q" * TENSOR_MAP_WORDS
         if kind not in ("size", "number"):
             raise too_new("parameter", kind)

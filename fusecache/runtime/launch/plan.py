@@ -132,12 +132,13 @@ class Plan:
         return Launch(function, geometry, prepared, parameters, values, pointers, maps, str(choice.described["label"]))
 
     def _tensor_map(self, recipe: TensorMapRecipe) -> tuple[int, Place, TensorMapLayout]:
-        sizes = tuple(evaluate(size, self.names) for size in recipe.sizes)
-        strides = tuple(evaluate(stride, self.names) for stride in recipe.strides)
-        if min(sizes + strides) <= 0 or max(sizes + strides) >= 2**40 or min(recipe.box) <= 0 or max(recipe.box) > 256:
+        sizes, strides, box = (
+            tuple(evaluate(size, self.names) for size in part) for part in (recipe.sizes, recipe.strides, recipe.box)
+        )
+        if min(sizes + strides) <= 0 or max(sizes + strides) >= 2**40 or min(box) <= 0 or max(box) > 256:
             raise ValueError("a tensor map has no proper layout")
         place = self._place(recipe.tensor, evaluate(recipe.start, self.names))
-        return recipe.position, place, TensorMapLayout(recipe.element_bytes, sizes, strides, recipe.box)
+        return recipe.position, place, TensorMapLayout(recipe.element_bytes, sizes, strides, box)
 
     def _pairs(self) -> list[tuple[int, int, int, int, int]]:
         """Each written tensor paired with every other tensor of the call.

@@ -15,13 +15,23 @@ from tests.support import DEVICE, ROOT
 from .support import ARCH, plan_of, run
 
 LIBRARY = {
-    spec.name: spec for name in ("quantized_products", "experts") for spec in pipeline.load_specs(ROOT / f"specs/{name}.toml")
+    spec.name: spec
+    for name in ("quantized_products", "experts")
+    for spec in pipeline.load_specs(ROOT / f"specs/{name}.toml")
 }
 NAMES = {"stream", "mma", "fma"} | ({"wgmma"} if ARCH is None or ARCH.major == 9 else set())
 
 
 def stream(tile_m, tile_n, **knobs):
-    return {"scheduler": "stream", "tile_m": tile_m, "tile_n": tile_n, "threads": 64, "pdl": True, "prefetch": True, **knobs}
+    return {
+        "scheduler": "stream",
+        "tile_m": tile_m,
+        "tile_n": tile_n,
+        "threads": 64,
+        "pdl": True,
+        "prefetch": True,
+        **knobs,
+    }
 
 
 def wgmma(tile_m, tile_n, **knobs):
@@ -55,8 +65,13 @@ def assert_each_is_right(plan, sizes, schedules, change=None):
     variant, (*earlier, _) = dispatched(case, names)
     step, plans = variant.steps[-1], {}
     for schedule in (read_schedule(one) for one in schedules if one["scheduler"] in NAMES):
-        assert (option := step.scheduling.option(schedule)), (str(schedule), step.scheduling[schedule].objection(schedule))
-        choice = step.generate(option, Layout.GENERAL if schedule.stored().get("peel") and "vector=1" in str(schedule) else Layout.ROWS)
+        assert (option := step.scheduling.option(schedule)), (
+            str(schedule),
+            step.scheduling[schedule].objection(schedule),
+        )
+        choice = step.generate(
+            option, Layout.GENERAL if schedule.stored().get("peel") and "vector=1" in str(schedule) else Layout.ROWS
+        )
         assert choice and hold(choice.needs, names), str(schedule)
         plans[str(schedule)] = forced(plan.spec, case, variant, [*earlier, choice])
     kernels, trial = in_memory(plans, ARCH), Trial(plan.spec, case.case, sizes, DEVICE)
@@ -104,14 +119,22 @@ ENDS = {
 
 @pytest.mark.parametrize("ends", ENDS.values(), ids=ENDS)
 def test_groups(ends):
-    schedules = [stream(8, 32), wgmma(128, 128), wgmma(128, 64, cluster=2), wgmma(64, 128, peel=True), wgmma(128, 64, peel=True)]
+    schedules = [
+        stream(8, 32),
+        wgmma(128, 128),
+        wgmma(128, 64, cluster=2),
+        wgmma(64, 128, peel=True),
+        wgmma(128, 64, peel=True),
+    ]
     sizes = {"m": 200, "k": 136, "n": 136, "groups": len(ends)}
     change = lambda inputs: inputs["ends"].copy_(torch.tensor(ends))  # noqa: E731
     assert_each_is_right(library("grouped_linear"), sizes, [*schedules, *EVERY_KIND[-3:]], change)
 
 
 def test_more_groups_than_lanes():
-    assert_each_is_right(library("grouped_linear"), {"m": 150, "k": 16, "n": 16, "groups": 97}, [stream(8, 16), wgmma(64, 64)])
+    assert_each_is_right(
+        library("grouped_linear"), {"m": 150, "k": 16, "n": 16, "groups": 97}, [stream(8, 16), wgmma(64, 64)]
+    )
 
 
 def with_bad_indices(inputs):
@@ -158,7 +181,11 @@ def test_products_of_one_input_are_one_launch():
 
 @pytest.mark.parametrize(("m", "n", "launches"), [(5, 1024, 1), (40, 64, 1), (40, 264, 2)])
 def test_a_scale_is_applied_in_the_product_where_a_side_is_short(m, n, launches):
-    plan = plan_of(["x: bf16[m, k]", "s: bf16[k]", "r: f32[m]", "w: bf16[n, k]"], ["y: bf16[m, n]"], "y = (x * r[:, None] * s).bfloat16() @ w.T")
+    plan = plan_of(
+        ["x: bf16[m, k]", "s: bf16[k]", "r: f32[m]", "w: bf16[n, k]"],
+        ["y: bf16[m, n]"],
+        "y = (x * r[:, None] * s).bfloat16() @ w.T",
+    )
     assert len(run(plan, {"m": m, "k": 72, "n": n})) == launches
 
 

@@ -68,6 +68,20 @@ def test_wgmma(layout, dtype, schedule):
 
 
 @on_hopper
+@pytest.mark.parametrize(("tile_m", "m", "n"), [(128, 200, 5760), (128, 130, 40), (64, 17, 14336), (64, 150, 8000)])
+@pytest.mark.parametrize("result", ["bf16", "f32"])
+def test_a_fitted_tile(tile_m, m, n, result):
+    run(product("nt", result=result), {"m": m, "k": 72, "n": n}, schedule=wgmma(tile_m, 256, fitted=True))
+
+
+def test_a_long_k_is_split_evenly_in_a_layer_too():
+    plan = plan_of(
+        ["x: bf16[..., k]", "w: bf16[n, k]", "bias: bf16[n]"], ["y: bf16[..., n]"], "y = F.linear(x, w, bias)"
+    )
+    assert len(run(plan, {"...": 17, "k": 16384, "n": 40})) == 2
+
+
+@on_hopper
 @pytest.mark.parametrize(("layout", "tile_m", "k"), [("nt", 64, 4104), ("gated", 128, 1096)])
 def test_a_split_adds_up_the_whole_k(layout, tile_m, k):
     plan = product(layout, result="f32")

@@ -264,9 +264,9 @@ __attribute__((noinline)) void multiply_lines(Sum* acc, int count, u32 left, u32
   }
 }
 
-template <class Left, class Right, bool LeftTransposed, bool RightTransposed, class Sum, int Count>
-inline void wgmma(Sum (&acc)[Count], u32 left, u32 right, bool adds) {
-  defer(kProducts, [=, sums = +acc] { multiply_lines<Left, Right, LeftTransposed, RightTransposed>(sums, Count, left, right, adds); });
+template <class Left, class Right, bool LeftTransposed, bool RightTransposed, int Columns, class Sum>
+inline void wgmma(Sum* acc, u32 left, u32 right, bool adds) {
+  defer(kProducts, [=] { multiply_lines<Left, Right, LeftTransposed, RightTransposed>(acc, Columns / 2, left, right, adds); });
 }
 
 }  // namespace fc
