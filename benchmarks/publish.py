@@ -48,6 +48,7 @@ COLUMNS: Columns = {
     "torch.compile": lambda row: _time(row.compile),
     "cuda.compute": lambda row: _time(row.cuda_compute),
     "cuBLASLt": lambda row: _time(row.cublaslt),
+    "built-in": lambda row: _time(row.builtin),
     "target": _target,
 }
 
@@ -82,10 +83,21 @@ def _widths(rows: Sequence[Row]) -> tuple[str, str]:
 def _speed_ups(rows: Sequence[Row]) -> str:
     ratios = sorted((row.compile / row.fusecache, row.kernel) for row in rows if row.compile)
     mean = statistics.geometric_mean(ratio for ratio, _ in ratios)
+    behind = ", ".join(f"`{kernel}` ({ratio:.2f}x)" for ratio, kernel in ratios if ratio < 1 / 1.05)
     return (
         f"Over the {len(ratios)} that torch.compile ran, the geometric mean of the speed-ups is **{mean:.2f}x**.\n"
-        f"The lowest is {ratios[0][0]:.2f}x, on `{ratios[0][1]}`."
+        + (f"More than 5% behind: {behind}." if behind else f"The lowest is {ratios[0][0]:.2f}x, on `{ratios[0][1]}`.")
     )
+
+
+def _served_products(shapes: Sequence[Row], quantized: Sequence[Row]) -> dict[str, str]:
+    ratios = [row.eager / row.fusecache for row in shapes if row.eager]
+    summary = (
+        f"Over these {len(ratios)} shapes, the geometric mean of the speed-ups over cuBLAS is "
+        f"**{statistics.geometric_mean(ratios):.2f}x**, and the lowest is {min(ratios):.2f}x."
+    )
+    without = ["no pdl", "untuned", "of floor"]
+    return {"shapes": f"{summary}\n\n{table(shapes, [*without, 'kernel'])}", "quantized": table(quantized, without)}
 
 
 def _outside_the_library(results: Results) -> dict[str, str]:
@@ -98,7 +110,9 @@ def blocks(results: Results) -> dict[str, str]:
     def group(name: str) -> list[Row]:
         return [row for row in results.rows if row.group == name]
 
-    if group("kinds"):
+    if group("shapes"):
+        return _served_products(group("shapes"), group("quantized"))
+    if group("kinds") or group("models"):
         return _outside_the_library(results)
     widths, chart = _widths(group("widths"))
     (DOCS / "widths.svg").write_text(chart + "\n", encoding="utf-8")

@@ -23,7 +23,7 @@ from fusecache.verify.trial import Trial
 
 from . import cuda_compute
 from .floor import Floor
-from .peers import modes_for, time_cublaslt, time_peer
+from .peers import modes_for, time_builtin, time_cublaslt, time_peer
 from .timing import Rotation, interleaved
 from .traffic import traffic
 from .workloads import Workload
@@ -84,8 +84,14 @@ class Benchmark:
             "compile": None,
             "cuda_compute": None,
             "cublaslt": round(time_cublaslt(trial, rotation, _ROUNDS), 2) if peers and workload.cublaslt else None,
+            "builtin": None,
             "problems": [],
         }
+        if peers and workload.builtin:
+            try:
+                row["builtin"] = round(time_builtin(workload.builtin, rotation, _ROUNDS), 2)
+            except (RuntimeError, TypeError, ValueError) as error:
+                row["problems"].append(f"{workload.builtin} cannot run {spec.name}: {str(error).strip()[:200]!r}")
         if counterpart:
             try:
                 row["cuda_compute"] = round(cuda_compute.time_counterpart(counterpart, trial, rotation, _ROUNDS), 2)

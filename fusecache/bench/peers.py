@@ -18,6 +18,7 @@ from fusecache.frontend import KernelSpec, parse_specs
 from fusecache.verify.pytorch.eager import traced
 from fusecache.verify.trial import Trial
 
+from .builtins import BUILTINS
 from .timing import Replay, Rotation, interleaved
 from .workloads import Workload
 
@@ -65,6 +66,12 @@ def time_cublaslt(trial: Trial, rotation: Rotation, rounds: int) -> float:
     if len(tensors) != 3 or not torch.allclose(call(*tensors).float(), expected.value.float(), rtol=0.02, atol=0.02):
         raise FusecacheError("`cublaslt` is for a kernel that gives gelu(x @ weight.T + bias), in the tanh form")
     return _time([functools.partial(call, *_tensors(inputs)) for inputs in rotation.inputs], rotation, rounds)
+
+
+def time_builtin(name: str, rotation: Rotation, rounds: int) -> float:
+    calls = {id(inputs): inputs for inputs in rotation.inputs}
+    prepared = {key: BUILTINS[name](*_tensors(inputs)) for key, inputs in calls.items()}
+    return _time([prepared[id(inputs)] for inputs in rotation.inputs], rotation, rounds)
 
 
 def _time(calls: Sequence[Callable[[], object]], rotation: Rotation, rounds: int) -> float:

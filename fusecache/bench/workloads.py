@@ -15,6 +15,7 @@ from fusecache.frontend import KernelSpec
 from fusecache.ir.definition import Case, KernelDefinition
 
 Counterpart = Literal["sum", "inclusive_sum", "histogram_even", "radix_sort", "merge_sort_by_magnitude"]
+Builtin = Literal["scaled_mm_blocks", "int_mm", "int4pack_mm"]
 
 
 class Workload(NamedTuple):
@@ -28,6 +29,7 @@ class Workload(NamedTuple):
     cuda_compute: Counterpart | None = None
     cublaslt: bool = False
     autotune: bool = True
+    builtin: Builtin | None = None
 
 
 class _Entry(BaseModel):
@@ -43,6 +45,7 @@ class _Entry(BaseModel):
     cuda_compute: Counterpart | None = None
     cublaslt: bool = False
     autotune: bool = True
+    builtin: Builtin | None = None
 
 
 class _File(BaseModel):

@@ -32,7 +32,7 @@ def selections(
     return found
 
 
-def _alternatives(value: Value, depth: int = 4) -> Alternatives:
+def _alternatives(value: Value, depth: int = 8) -> Alternatives:
     if isinstance(value, Load):
         return [(value, ())]
     if not depth or not isinstance(value, Compute) or value.op != "where" or not isinstance(value.args[0], Test):

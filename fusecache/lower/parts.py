@@ -17,7 +17,7 @@ from fusecache.ir.expr import ZERO, Expr, Shape, ceil_div, delinearize, product
 from fusecache.ir.graph import Elementwise, Node, Reduce, elementwise
 from fusecache.ir.lens import coordinates
 
-from .pull import is_along_rows, reduced_extent
+from .pull import is_along_rows, reduced_dims
 
 _LOWEST_ORDERED = -0x7F800001  # -inf, as `to_ordered` gives it
 
@@ -40,18 +40,25 @@ class Parts(NamedTuple):
         return graph.reduce(monoid, self.first, self.padded(self.arrange(operand), fill))
 
 
-def in_chunks(node: Reduce, chunk: Expr) -> Parts:
-    """Runs of so many elements. The parts come in the order of memory."""
-    extent, source = reduced_extent(node), node.args[0].shape
-    at = len(node.shape) if is_along_rows(node) else 0
-    shape = (*node.shape[:at], ceil_div(extent, chunk), chunk, *node.shape[at:])
+def in_chunks(node: Reduce, chunk: Expr, keeps_innermost: bool = False) -> Parts:
+    """Runs of so many elements. The parts come in the order of memory.
+
+    With `keeps_innermost` the runs go down the other dims, and the dim that lies along memory waits for the total.
+    """
+    source, dims = node.args[0].shape, reduced_dims(node)
+    dims, waiting = (dims[:-1], dims[-1:]) if keeps_innermost else (dims, ())
+    kept = [*(dim for dim in range(len(source)) if dim not in node.dims), *waiting]
+    extent, sizes = product(source[dim] for dim in dims), [source[dim] for dim in kept]
+    at = len(kept) if is_along_rows(node) and not waiting else 0
+    shape = (*sizes[:at], ceil_div(extent, chunk), chunk, *sizes[at:])
     own = coordinates(shape)
     position = own[at] * chunk + own[at + 1]
-    inner = dict(zip(node.dims, delinearize(position, [source[dim] for dim in node.dims])))
-    outer = iter(own[:at] + own[at + 2 :])
-    index = [inner[dim] if dim in inner else next(outer) for dim in range(len(source))]
+    places = dict(zip(dims, delinearize(position, [source[dim] for dim in dims])))
+    places |= zip(kept, own[:at] + own[at + 2 :])
+    index = [places[dim] for dim in range(len(source))]
     inside, left = (extent - 1 - position,), extent - own[at] * chunk
-    return Parts(shape, (at + 1,), (at,), lambda operand: graph.view(operand, shape, index), inside, left)
+    then = (at, len(kept)) if waiting else (at,)
+    return Parts(shape, (at + 1,), then, lambda operand: graph.view(operand, shape, index), inside, left)
 
 
 def by_dims(node: Reduce, count: int) -> Parts:

@@ -21,6 +21,8 @@ from .values import Compute, Dot, Indexed, Load, Reduction, Store, Test, extent_
 _MAX_PIECES = 16
 LONGEST_UNROLLED = 4
 _LONG_AXIS = 32
+_VECTOR = 8  # elements
+_NARROW_BYTES = 64
 
 
 class Piece(NamedTuple):
@@ -135,6 +137,17 @@ def _cut_in_two(piece: Piece) -> list[Piece]:
     long_axes = [variable_of(one) for one in piece.axes if (extent_of(one).constant or _LONG_AXIS) >= _LONG_AXIS]
     if any(0 < spread_along(group, one) <= WIDEST_HALO for group in groups for one in long_axes):
         return []  # a stencil's windows are aligned only if its borders stay with it
+    for whole, cuts in _cuts(piece).items():
+        if not _has_narrow_sections(piece, whole, cuts):
+            name, cut = variable_of(whole).name, cuts[0]
+            low, high = axis(name, cut), axis(name, extent_of(whole) - cut)
+            return [piece.replaced(whole, (low,), low), piece.replaced(whole, (high,), high + cut)]
+    return []
+
+
+def _cuts(piece: Piece) -> dict[Expr, list[Expr]]:
+    """The bounds that each axis is tested against."""
+    found: dict[Expr, list[Expr]] = {}
     beside_products = postorder([piece.store], lambda value: isinstance(value, Dot))
     for test in (value for value in beside_products if isinstance(value, Test)):
         terms = test.index[0].by_varying_part()
@@ -148,6 +161,14 @@ def _cut_in_two(piece: Piece) -> list[Piece]:
             cut = -offset if sign == 1 else offset + 1
             rest = extent_of(whole) - cut
             if never_negative(cut) and never_negative(rest) and cut != 0 and rest != 0:
-                low, high = axis(atoms[0].name, cut), axis(atoms[0].name, rest)
-                return [piece.replaced(whole, (low,), low), piece.replaced(whole, (high,), high + cut)]
-    return []
+                found.setdefault(whole, []).append(cut)
+    return found
+
+
+def _has_narrow_sections(piece: Piece, whole: Expr, cuts: list[Expr]) -> bool:
+    """Whether it has several, of whole vectors. Apart, they would each use a fraction of their cache lines."""
+    bounds = sorted({one.constant or -1 for one in (*cuts, extent_of(whole))})
+    if len(bounds) < 3 or any(bound % _VECTOR for bound in bounds) or piece.store.reached(Dot):
+        return False
+    narrowest = min(end - start for start, end in zip([0, *bounds], bounds))
+    return runs_along(piece.store, whole) and narrowest * piece.store.buffer.dtype.size < _NARROW_BYTES

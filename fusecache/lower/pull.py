@@ -62,27 +62,35 @@ def reduced_extent(node: graph.Reduce) -> Expr:
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def is_along_rows(node: graph.Reduce) -> bool:
-    """Whether it reduces the dim along which its operand lies in memory, as far as permutations tell."""
+def innermost_dim(node: Node) -> int | None:
+    """The dim along which it lies in memory, as far as permutations and splits of dims tell."""
 
     def is_source(one: Node) -> bool:
         return not isinstance(one, (graph.Elementwise, graph.View))
 
     innermost: dict[Node, int | None] = {}
-    for one in postorder(node.args[:1], is_source):
+    for one in postorder([node], is_source):
         last = max((dim for dim, size in enumerate(one.shape) if size != 1), default=None)
-        own = lens.coordinates(one.shape)
         if isinstance(one, graph.Elementwise):
             dims = {innermost[arg] for arg in one.args} - {None}
             innermost[one] = dims.pop() if len(dims) == 1 else last if dims else None
         elif isinstance(one, graph.View) and product(one.shape) != product(one.args[0].shape):
             innermost[one] = None  # a broadcast, or a part
-        elif isinstance(one, graph.View) and (dim := innermost[one.args[0]]) is not None and one.index[dim] in own:
-            innermost[one] = own.index(one.index[dim])
+        elif isinstance(one, graph.View) and (dim := innermost[one.args[0]]) is not None:
+            steps, own = one.index[dim].by_varying_part(), lens.coordinates(one.shape)
+            innermost[one] = next((at for at, place in enumerate(own) if steps.get((place.atom,)) == 1), last)
         else:
             innermost[one] = last
-    found = innermost[node.args[0]]
-    return (last if found is None else found) in node.dims
+    return last if innermost[node] is None else innermost[node]
+
+
+def is_along_rows(node: graph.Reduce) -> bool:
+    return innermost_dim(node.args[0]) in node.dims
+
+
+def reduced_dims(node: graph.Reduce) -> tuple[int, ...]:
+    """In the order in which they are walked: that which runs along memory is the last."""
+    return tuple(sorted(node.dims, key=lambda dim: dim == innermost_dim(node.args[0])))
 
 
 def is_unrolled(node: graph.Reduce) -> bool:
@@ -259,9 +267,10 @@ class Puller:
 
     def _reduction(self, node: graph.Reduce, request: Request) -> Pulling:
         shape, extent = node.args[0].shape, reduced_extent(node)
+        dims = node.dims if is_unrolled(node) else reduced_dims(node)
 
         def place_of(position: Expr) -> tuple[Expr, ...]:
-            inner = dict(zip(node.dims, delinearize(position, [shape[dim] for dim in node.dims])))
+            inner = dict(zip(dims, delinearize(position, [shape[dim] for dim in dims])))
             outer = iter(request.place)
             return tuple(inner[dim] if dim in inner else next(outer) for dim in range(len(shape)))
 

@@ -20,13 +20,14 @@ from .cost import blocks_to_saturate
 from .parts import Parts, as_shifted, by_dims, in_chunks, in_two_steps, shifted_in_two_steps, waits_for_its_shift
 from .pieces import LONGEST_UNROLLED
 from .prologues import where_prologues_save_passes
-from .pull import Puller, is_along_rows, is_unrolled, reduced_extent
+from .pull import Puller, is_along_rows, is_unrolled, reduced_dims, reduced_extent
 from .split_k import split_k
 from .thin_products import as_sum
 from .values import Load, MustStore, values_of
 
 _VECTOR = 8
 _ROW_CHUNK = 16384
+_SHORT_RUN = 64  # elements
 _COLUMN_THREADS = 1 << 18  # enough to fill a large GPU once
 # The chunks of a reduction that takes two passes over each, and so keeps it in registers.
 _RESIDENT_ROW, _RESIDENT_COLUMN = 4096, 256
@@ -75,6 +76,11 @@ def _for_special_sizes(program: Program, keeps_products: bool) -> Iterator[Strat
     if not keeps_products and (short := where_prologues_save_passes(program)):
         label = "operands computed in the product"
         yield Strategy(label, (*short, *whole), program, frozenset(), is_shortcut=True, saves_passes=True)
+    if broken := _with_broken_runs(program):
+        guards = [guard for node in broken for guard in _suits_columns(node)]
+        guards += [("not", test) for node, test in starved.items() if node not in broken]
+        split = _split(program, set(map(_kind, broken)), _down_columns)
+        yield Strategy("outer dims first", tuple(dict.fromkeys(guards)), *split)
     runs = {_kind(node): count for node in starved if (count := _innermost_run(node))}
     if runs and len(runs) == len(set(map(_kind, starved))):
         guards = [guard for node in starved for guard in (starved[node], *_suits_dims(node, runs[_kind(node)]))]
@@ -180,9 +186,29 @@ def _comes_from(shift: Node, reduction: Node, totals: Mapping[Node, Node]) -> bo
     return reduction in totals and totals[reduction] in postorder([shift])
 
 
+def _with_broken_runs(program: Program) -> list[Reduce]:
+    """The reductions that take one dim along memory and others that are apart from it, and any of the same kind."""
+    reductions = [node for node in postorder(program.roots()) if isinstance(node, Reduce) and not is_unrolled(node)]
+    kinds = {_kind(node) for node in reductions if reduced_dims(node) != node.dims or _innermost_run(node) == 1}
+    return [node for node in reductions if _kind(node) in kinds]
+
+
+def _suits_columns(node: Reduce) -> list[Formula]:
+    """Runs that are too short to read on their own, in a call large enough to pay for a further launch."""
+    *outer, run = (node.args[0].shape[dim] for dim in reduced_dims(node))
+    elements = product(node.args[0].shape).formula()
+    return [("lt", run.formula(), _SHORT_RUN), ("ge", product(outer).formula(), 64), ("ge", elements, 1 << 20)]
+
+
+def _down_columns(node: Reduce) -> Parts:
+    return in_chunks(node, lift(_RESIDENT_COLUMN), keeps_innermost=True)
+
+
 def _innermost_run(node: Reduce) -> int:
     """How many of the last reduced dims are one run of memory, or 0 if all or none are."""
     shape = node.args[0].shape
+    if reduced_dims(node) != node.dims:
+        return 0
     for count in reversed(range(1, len(node.dims) + 1)):
         if node.dims[-count] == len(shape) - count and (count == 1 or _is_one_run(node.args[0], count)):
             outer = product(shape[dim] for dim in node.dims[:-count])
@@ -206,7 +232,8 @@ def _suits_dims(node: Reduce, count: int) -> list[Formula]:
     shape = node.args[0].shape
     inner, outer = (product(shape[dim] for dim in dims) for dims in (node.dims[-count:], node.dims[:-count]))
     rows = (outer * product(node.shape)).formula()
-    guards: list[Formula] = [("ge", inner.formula(), 64), ("ge", rows, _ENOUGH_ROWS), ("le", outer.formula(), 1 << 15)]
+    guards: list[Formula] = [("ge", inner.formula(), _SHORT_RUN), ("ge", rows, _ENOUGH_ROWS)]
+    guards.append(("le", outer.formula(), 1 << 15))
     if node.dims[0] == len(shape) - len(node.dims):  # chunks do as well on rows of whole vectors
         guards.append(("ne", (shape[-1] % _VECTOR).formula(), 0))
     return guards

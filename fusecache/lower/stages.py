@@ -87,11 +87,13 @@ def worth_storing(program: Program, stages: dict[Node, Stage]) -> dict[Node, str
             else:
                 launches[arg] |= {stages[node].number} if is_loop(node) else launches[node]
     stored: dict[Node, str] = {}
+    last = max((stages[root].number for root in program.roots()), default=0)
     for node in nodes:
         is_shared = len(launches[node]) > 1 and len(users[node]) + (node in program.roots()) > 1
         if is_shared and isinstance(node, (graph.Elementwise, graph.Choose)):
             count = min(len(launches[node]), _HORIZON)
-            if _storing_pays(node, count, stored, stages[node]):
+            beside = _read_beside(program, node, stored)
+            if _storing_pays(node, count, stored, stages[node], beside if last in launches[node] else ()):
                 stored[node] = f"{len(launches[node])} launches need it, and it takes longer to compute than to read"
         elif _ends_a_scan(node, stages[node], users[node], launches[node]) and _storing_pays(
             node, 1, stored, stages[node]
@@ -151,7 +153,15 @@ def _ends_a_scan(node: Node, stage: Stage, users: set[Node], launches: set[int])
     return isinstance(node, graph.Elementwise) and is_last and [one.shape for one in scans] == [node.shape]
 
 
-def _storing_pays(node: Node, launches: int, stored: Collection[Node], stage: Stage) -> bool:
+def _read_beside(program: Program, node: Node, stored: Collection[Node]) -> set[Node]:
+    """What the writes to inputs, which are in the last launch, read even if the node is stored."""
+    values = [write.value for write in program.updates]
+    return set(postorder(values, lambda one: one == node or is_loop(one) or one in stored))
+
+
+def _storing_pays(
+    node: Node, launches: int, stored: Collection[Node], stage: Stage, read_anyway: Collection[Node] = ()
+) -> bool:
     sizes = large_call(node.shape)
     elements = sizes.count(node.shape)
 
@@ -168,6 +178,7 @@ def _storing_pays(node: Node, launches: int, stored: Collection[Node], stage: St
     # As an epilogue, the node is stored in place of a product or a scan, whose launch has read its own items.
     products = sum(bytes_of(source) for source in sources if source in stage.loops)
     again = launches * Work(read, 0, instructions).microseconds + Work(products).microseconds
+    again -= Work(sum(bytes_of(source) for source in sources if is_read(source) and source in read_anyway)).microseconds
     items = postorder(arg for one in stage.loops if isinstance(one, Algorithm) for arg in one.args)
     at_hand = sum(bytes_of(source) for source in sources if is_read(source) and source in items)
     once = Work(read - products - at_hand + bytes_of(node), 0, instructions).microseconds

@@ -149,3 +149,13 @@ def test_arithmetic_on_numbers_is_in_double():
         inputs, ["y: f32[n]", "z: f32[n]"], "return x * (1 - beta2), x * (1 - beta2**step)", on_device([1.0]), 0.999, 3
     )
     assert y == [torch.tensor([1 - 0.999]).tolist(), torch.tensor([1 - 0.999**3]).tolist()]
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_sines_keep_their_relative_accuracy_near_zeros_and_far_out(name):
+    zeros = torch.arange(1, 400_000, 97, dtype=torch.float64) * math.pi / 2
+    x = torch.cat([zeros.float(), -zeros.float(), normal(999), torch.tensor([-0.0, 1e-30, 2.0**19, 1e9, 3e38])])
+    y = kernel_of(["x: f32[n]"], ["y: f32[n]"], f"y = x.{name}()")(x.to(DEVICE)).cpu()
+    wanted = getattr(x.double(), name)()
+    torch.testing.assert_close(y.double(), wanted, rtol=2 * 2.0**-23, atol=0)
+    assert y.signbit().equal(wanted.signbit())

@@ -11,6 +11,7 @@ from multiprocessing.connection import wait
 import torch
 
 from .compare import STAGES
+from .rules import GROUPS
 from .trial import shrunk, trial
 
 
@@ -18,8 +19,8 @@ def _serve(connection, options):
     torch.set_num_threads(1)
     while True:
         seed = connection.recv()
-        report, counts = trial(seed, options.stage)
-        connection.send((report and options.shrink and shrunk(seed, options.stage) or report, counts))
+        report, counts = trial(seed, options.stage, group=options.group)
+        connection.send((report and options.shrink and shrunk(seed, options.stage, options.group) or report, counts))
 
 
 class Worker:
@@ -54,6 +55,7 @@ def _options():
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--seeds", type=int, nargs="+", help="just these")
     parser.add_argument("--stage", choices=STAGES, default="run", help="stop early, to try more programs")
+    parser.add_argument("--group", choices=GROUPS, help="make each program from one rule of this group")
     parser.add_argument("--shrink", action="store_true", help="show the shortest beginning that fails")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no program after this long")
     parser.add_argument("--timeout", type=float, default=120, help="seconds after which a program counts as hung")
@@ -91,6 +93,8 @@ def main():
         f"{totals['programs']} programs on {where} in {time.monotonic() - started:.0f} s, {len(failed)} failed"
         f"{f' {sorted(failed)}' * bool(failed)}; of the elements {free:.1%} may be anything and {nan:.1%} are NaN"
     )
+    if launches := sorted(key for key in totals if key.startswith("ran ")):
+        print("launches:", ", ".join(f"{totals[key]} {key.removeprefix('ran ')}" for key in launches))
     return bool(failed)
 
 

@@ -63,6 +63,7 @@ class Input(NamedTuple):
     tensor: Variable | None = None
     limit: Expr | None = None  # for an index, the size of the dim that it is for
     strays: bool = False  # whether some of its indices are out of range
+    data: str = ""  # "bits" for words of packed fields, and "ends" for the offsets of groups
 
 
 def listed(items):

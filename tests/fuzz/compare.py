@@ -13,11 +13,13 @@ from fusecache.core.formula import LEADING, evaluate
 from fusecache.frontend import parse_specs
 from fusecache.ir.dag import postorder
 from fusecache.ir.graph import HostNumber, integer_range
+from fusecache.kernels import FAMILIES
 from fusecache.verify.reference import expect
 
 from . import kernels, layouts, oracle
 
 STAGES = ("reference", "plan", "run")
+_SCHEDULERS = {scheduler.schedule_type.scheduler for family in FAMILIES for scheduler in family.schedulers}
 
 
 class Mismatch(AssertionError):
@@ -91,7 +93,14 @@ def compare(example, random=None, stage="run"):
     arguments |= {"out": tuple(out[name].tensor if name in out else None for name in names)} if names else {}
     kernel = kernels.first_that_serves(itertools.chain([plan], plans), arguments)
     _check_kernel(kernel, arguments, names, placed | out, written | out.keys(), expected)
+    counts.update(f"ran {_scheduler(label)}" for label in kernel.launches(**arguments))
     return counts
+
+
+def _scheduler(label):
+    """`mma` is both fast code and, with a vector of 1, the general code."""
+    name = next((word for word in label.split() if word in _SCHEDULERS), label)
+    return f"{name} vector=1" if name == "mma" and "vector=1" in label.split() else name
 
 
 def check_refusal(example):

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import torch
 from torch.utils._pytree import tree_map
 
-from . import oracle_algorithms, oracle_conversion
+from . import oracle_algorithms, oracle_conversion, oracle_products
 
 DTYPES = {
     "bool": torch.bool,
@@ -298,7 +298,7 @@ _DIFFERENT = {
     "group_norm": _group_norm,
     "rms_norm": _rms_norm,
 }
-_DIFFERENT |= oracle_algorithms.different(Shadow)
+_DIFFERENT |= oracle_algorithms.different(Shadow) | oracle_products.different(Shadow, rounded)
 
 
 def _method(name, function):

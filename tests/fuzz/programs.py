@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from . import algorithms, convolutions, elementwise, movement, products, reductions  # noqa: F401 - they add the rules
+# These add the rules.
+from . import algorithms, convolutions, elementwise, movement, products, prologues, reductions  # noqa: F401
 from .builder import KINDS, LEAD, MOST_ELEMENTS, Builder, listed, spelled
 from .oracle import DTYPES, rounded
 from .rules import GROUPS, RULES
@@ -13,9 +14,9 @@ from .rules import GROUPS, RULES
 _WEIGHTS = {"unary": 7, "activation": 3, "binary": 7, "arithmetic": 8, "ternary": 4, "cast": 4, "creation": 4}
 _WEIGHTS |= {"flag": 1, "slice": 6, "reshape": 5, "view": 5, "transpose": 4, "join": 7, "gather": 5, "write": 9}
 _WEIGHTS |= {"scatter": 5, "reduction": 7, "sum": 8, "normalization": 4, "scan": 4, "sort": 3, "count": 2}
-_WEIGHTS |= {"product": 5}
+_WEIGHTS |= {"product": 5, "prologue": 4}
 _STRUCTURAL = ["slice", "reshape", "view", "transpose", "join", "gather", "write", "scatter", "reduction", "sum"]
-_STRUCTURAL += ["normalization", "scan", "sort", "count", "product"]
+_STRUCTURAL += ["normalization", "scan", "sort", "count", "product", "prologue"]
 _SMALL = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 11, 12, 13, 16]
 _ROWS = [16, 24, 32, 64, 96, 128, 256, 384, 512, 1024, 2048, 4096, 31, 97, 130, 257, 1031]
 _LONG = [5120, 8192, 12289, 16384, 33000, 40960, 65536, 70001, 270336]
@@ -64,9 +65,19 @@ def start(seed):
     return b
 
 
-def build(seed, most_steps=99):
-    """With `most_steps` the program stops early, which is the way to shrink it."""
+def _apply_one_of(b, groups):
+    for _ in range(20):
+        name = b.pick(GROUPS[b.pick(groups)])
+        if b.attempt(RULES[name], name):
+            break
+
+
+def build(seed, most_steps=99, group=None):
+    """With `most_steps` the program stops early, which is the way to shrink it. With `group` it is one rule of that."""
     b = start(seed)
+    if group:
+        _apply_one_of(b, [group])
+        return b
     # A few kinds of op, each many times, meet in ways that an even mix seldom reaches.
     chosen = _WEIGHTS if b.chance(0.5) else ["arithmetic", *b.shuffled(_STRUCTURAL)[: b.between(2, 5)]]
     sizes = b.concrete(b.variables[0].shape)
@@ -77,10 +88,7 @@ def build(seed, most_steps=99):
         b.attempt(RULES["both_ways"], "both_ways")
     groups = [group for group in chosen for _ in range(_WEIGHTS[group])]
     for _ in range(min(b.pick([1, 2, 3, 4, 4, 5, 6, 6, 8, 12]), most_steps)):
-        for _ in range(20):
-            name = b.pick(GROUPS[b.pick(groups)])
-            if b.attempt(RULES[name], name):
-                break
+        _apply_one_of(b, groups)
     return b
 
 
@@ -116,7 +124,12 @@ def _data(b, input, generator):
         values = integers(0, max(limit, 1))
         if count <= limit and b.chance(0.7):
             values = torch.randperm(limit, generator=generator)[:count]
+        if input.data == "ends" and count:
+            values = values.sort().values
+            values[-1] = limit - 1 if b.chance(0.7) else values[-1]
         rare = [-1, -2, -limit, -limit - 1, limit, 2**31 - 1, 2**32 + 1] * input.strays
+    elif input.data == "bits":
+        values, rare = integers(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1), []
     elif dtype.is_floating_point:
         # Sums of integers, since what `randn` gives depends on the CPU.
         values = (integers(-(2**40), 2**40) + integers(-(2**40), 2**40)).double() / 2**39
@@ -152,9 +165,9 @@ def _resized(b, example):
             yield example._replace(values=_values(b), is_valid=False)
 
 
-def calls(seed, most_steps=99):
+def calls(seed, most_steps=99, group=None):
     """Examples of one program. The first that is not refused is to be run, and the last must not be refused."""
-    b = build(seed, most_steps)
+    b = build(seed, most_steps, group)
     outputs = _outputs(b)
     fixed = [f"{name} = {value}" for name, value in b.sizes.items() if value and name != LEAD and b.chance(0.6)]
     extra = f"specialize = {{ {', '.join(fixed)} }}" if fixed and b.chance(0.2) else ""
@@ -165,9 +178,9 @@ def calls(seed, most_steps=99):
     yield example
 
 
-def overflowing(seed):
+def overflowing(seed, group=None):
     """The statements that were tried and left out for a number that does not fit, each after the program before it."""
-    b = build(seed)
+    b = build(seed, group=group)
     for inputs, sizes, lines in b.overflows:
         b.inputs, b.sizes = inputs, sizes
         target = lines[-1].partition(" = ")[0].partition("[")[0].partition(".")[0].split()[0]

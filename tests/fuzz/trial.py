@@ -9,15 +9,15 @@ from .compare import Mismatch, check_refusal, compare, spec_text
 from .programs import calls, overflowing
 
 
-def trial(seed, stage="run", most_steps=99):
+def trial(seed, stage="run", most_steps=99, group=None):
     """A report of the failure, or "" if there is none, and counts of what was compared."""
     example = None
     try:
         with warnings.catch_warnings(action="ignore"):
-            for example in calls(seed, most_steps):
+            for example in calls(seed, most_steps, group):
                 if (counts := compare(example, random.Random(seed), stage)) is not None:
                     break
-            for example in overflowing(seed):
+            for example in overflowing(seed, group):
                 check_refusal(example)
         return "", counts
     except Exception as error:
@@ -30,6 +30,6 @@ def show(example):
     return f"{spec_text(example)}\n# {', '.join(shapes)}"
 
 
-def shrunk(seed, stage):
+def shrunk(seed, stage, group=None):
     """The report for the shortest beginning of the program that fails."""
-    return next(filter(None, (trial(seed, stage, steps)[0] for steps in range(1, 13))), "")
+    return next(filter(None, (trial(seed, stage, steps, group)[0] for steps in range(1, 13))), "")

@@ -74,6 +74,9 @@ def call_of(inputs, outputs, compute, **sizes):
         ("squeeze", "row vector=8", 1, 1),
         ("resnet_stem", "tile vector=8", 1, 1),
         ("pyramid_merge", "tile vector=4", 1, 1),
+        ("timestep_norm", "tile vector=8", 3, 1.5),
+        ("multimodal_rotary", "tile vector=8", 1, 1),
+        ("lamb_step", "pointwise vector=4", 3, 1.6),
     ],
 )
 def test_a_fusion_has_its_loop_fills_the_gpu_and_moves_little(name, schedule, launches, traffic):
@@ -132,9 +135,10 @@ def test_a_state_is_updated_and_read_out_in_one_launch(readout):
     assert (len(call.choices), call.workspace) == (1, 0)
 
 
-def test_a_vector_times_gathered_weights_reads_them_where_they_lie():
-    inputs = ["w: bf16[e, n, k]", "ids: i64[t]", "x: bf16[t, k, 1]"]
-    assert call_of(inputs, ["y: bf16[t, n, 1]"], "y = w[ids] @ x", e=8, n=14336, k=4096, t=512).workspace == 0
+@pytest.mark.parametrize("columns", [1, 8])
+def test_gathered_weights_are_read_where_they_lie(columns):
+    inputs, output = ["w: bf16[e, n, k]", "ids: i64[t]", f"x: bf16[t, k, {columns}]"], f"y: bf16[t, n, {columns}]"
+    assert call_of(inputs, [output], "y = w[ids] @ x", e=8, n=14336, k=4096, t=512).workspace == 0
 
 
 def warnings_of(inputs, outputs, compute, extra=""):
@@ -151,7 +155,7 @@ def warnings_of(inputs, outputs, compute, extra=""):
 )
 def test_a_large_store_is_warned_of_at_its_line(extra, amount):
     inputs = ["w: bf16[e, n, k]", "ids: i64[t]", "x: bf16[t, k, r]"]
-    (warning,) = warnings_of(inputs, ["y: bf16[t, n, r]"], "doubled = 2 * x\ny = w[ids] @ doubled", extra)
+    (warning,) = warnings_of(inputs, ["y: bf16[t, n, r]"], "doubled = 2 * x\ny = w[ids].softmax(-1) @ doubled", extra)
     assert ":6:" in warning and "bf16[t, n, k]" in warning and amount in warning
 
 

@@ -53,7 +53,7 @@ def test_the_overrides_ask_about_another_machine(machine, monkeypatch):
 
 def test_the_stamp_is_shown(tmp_path):
     bundle = relabelled(tmp_path / "k.fcb", "90", version="1.4")
-    assert "version 1.4, format 2" in run("inspect", bundle).stdout and run_json("inspect", bundle)["version"] == "1.4"
+    assert "version 1.4, format 3" in run("inspect", bundle).stdout and run_json("inspect", bundle)["version"] == "1.4"
     assert run_json("inspect", FIXTURE)["version"] is None
 
 

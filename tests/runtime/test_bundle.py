@@ -292,7 +292,7 @@ def test_any_wrong_value_in_a_description_gives_an_error_of_ours(kernel):
 
 def test_a_newer_format_says_to_upgrade():
     with pytest.raises(BundleError, match="format 3.*upgrade fusecache"):
-        Bundle(zipped({"manifest.json": b'{"format": 3}'}), "k.fcb")
+        Bundle(zipped({"manifest.json": b'{"format": 4}'}), "k.fcb")
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ class Row(BaseModel):
     compile: Microseconds | None = None
     cuda_compute: Microseconds | None = None
     cublaslt: Microseconds | None = None
+    builtin: Microseconds | None = None
 
 
 class Results(BaseModel):

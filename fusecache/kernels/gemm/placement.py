@@ -105,6 +105,9 @@ def _groupings(piece: Piece, dots: Sequence[Dot], side: int, is_own: bool) -> It
     left, right = dots[0].args[side].axes, dots[0].args[1 - side].axes
     if not is_own and any(one.atom not in left | right for one in piece.axes):
         return  # each result would be computed several times
+    if dots[0].end is not None:  # it has no batch, so an axis along which its operand is broadcast keeps its side
+        left = dots[0].index[1].variables
+        right = frozenset(map(variable_of, piece.axes)) - left
 
     def orders(axes: frozenset[Var]) -> list[Sequence[Expr]]:
         own = [one for one in piece.axes if one.atom in axes]

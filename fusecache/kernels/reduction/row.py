@@ -31,6 +31,7 @@ from .row_code import RowWriter
 from .row_shape import RowSchedule, RowShape, longest, staged_loads
 
 _MOST_EXCHANGE_BYTES = 32 << 10  # of the 48 KiB that a kernel may declare
+_FEW_LOADS = 4
 
 
 class RowScheduler(Scheduler[RowSchedule]):
@@ -61,9 +62,12 @@ class RowScheduler(Scheduler[RowSchedule]):
 
         online, has_weights, options = has_online_form(nest), _has_weights(nest), []
         streamed = replace(plain, unroll=2 if peel else 4, threads=256, online=online)
+        has_halves = ("eq", (longest(nest) % 8).formula(), 4)
         if _has_one_pass(nest):
             if peel and plain.vector <= 4:  # in a short row, single wide elements cost less than two partial vectors
                 options.append(Option(RowSchedule(1, 8, 256, online=online), up_to(512)))
+            if peel and plain.vector == 8 and len(self.segment.nests) == 1:
+                options.append(Option(RowSchedule(4, 4, 256, online=online), (has_halves, *up_to(256))))
             if online and not peel:
                 options.append(Option(replace(streamed, online=False, resident=True), up_to(256)))
             if self._may_span_blocks and not peel and not self._totals_parts():
@@ -73,10 +77,12 @@ class RowScheduler(Scheduler[RowSchedule]):
             return [*options, Option(streamed)]
         resident = replace(plain, unroll=4, threads=128, resident=True, prefetch=has_weights and not peel)
         if not peel:
+            if len(_swept_loads(nest)) > _FEW_LOADS:  # instructions then count, and one warp needs fewer than two
+                has_three = ("gt", longest(nest).formula(), 64 * plain.vector)
+                options.append(Option(replace(resident, unroll=3), (has_three, *up_to(96))))
             options.append(Option(replace(resident, unroll=2), up_to(512)))
         elif len(self.segment.nests) == 1:
             if plain.vector == 8:
-                has_halves = ("eq", (longest(nest) % 8).formula(), 4)
                 options.append(Option(replace(resident, vector=4, peel=False), (has_halves, *up_to(256))))
             # Peeled vectors take many registers and compile slowly, so a thread has fewer if it reads several tensors.
             unroll = 3 if sum(isinstance(access, Load) for access in streams(nest)) == 1 else 2
@@ -222,8 +228,11 @@ def _has_wide_neighbours(nest: Nest) -> bool:
     return any(0 < spread_along(group, col) <= WIDEST_HALO for group in groups for col in cols)
 
 
+def _swept_loads(nest: Nest) -> list[Load]:
+    swept = {col_axis(length).atom for length in nest.lengths}
+    return [load for load in values_of(nest.stores, Load) if not swept.isdisjoint(load.axes)]
+
+
 def _has_weights(nest: Nest) -> bool:
     """Whether it reads rows of something much smaller than its main input, as weights are."""
-    swept = {col_axis(length).atom for length in nest.lengths}
-    loads = [load for load in values_of(nest.stores, Load) if not swept.isdisjoint(load.axes)]
-    return any(row_axis(nest.rows).atom not in load.axes or load.inputs() for load in loads)
+    return any(row_axis(nest.rows).atom not in load.axes or load.inputs() for load in _swept_loads(nest))

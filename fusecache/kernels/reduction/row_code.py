@@ -13,15 +13,14 @@ from fusecache.codegen.loops import ThreadBlock, elements_along, peeled_head, ti
 from fusecache.codegen.scope import Code, Scope
 from fusecache.codegen.sweep import Chunks, Sweep, accumulator_type, store_element
 from fusecache.core.chips import WARP
-from fusecache.core.dtypes import I64
 from fusecache.ir.dag import postorder
 from fusecache.ir.expr import ONE, ZERO, Expr, axis, ceil_div, minimum, never_negative
-from fusecache.ir.ops import OPS
 from fusecache.lower.carry import CARRIED_ROWS, CARRIES, CARRY, CARRY_EXP_SUM, parts_of
 from fusecache.lower.nests import Nest, col_axis
 from fusecache.lower.online import BATCHED, in_fewer_passes
-from fusecache.lower.values import Compute, Load, Position, Random, Reduction, Store, Value, values_of, variable_of
+from fusecache.lower.values import Load, Reduction, Store, Value, values_of, variable_of
 
+from .keeping import worth_keeping
 from .passes import PLAIN_TERMS, Passes
 from .row_shape import RowShape, staged_loads
 
@@ -84,7 +83,7 @@ class RowWriter(Passes):
                 if self.schedule.resident:
                     with self._sweep(length) as sweep:
                         is_few = sweep.chunks.number * self._vector <= PLAIN_TERMS
-                        sweep.accumulate(together, self._worth_keeping(sweep, together, later), is_few)
+                        sweep.accumulate(together, worth_keeping(sweep, together, later), is_few)
                 else:
                     self._accumulate_in_loop(length, together)
             if early and not position:
@@ -268,22 +267,6 @@ class RowWriter(Passes):
                     and not values_of([load], Reduction)
                 ]
                 sweep.fetch(loads)
-
-    def _worth_keeping(self, sweep: Sweep, reductions: dict[Reduction, str], later: list[Value]) -> list[Value]:
-        """The values of this pass that a later one needs, and that took a costly op or arithmetic on positions."""
-
-        def is_ready(value: Value) -> bool:
-            return value in sweep.held or sweep.chunks.axis not in value.axes
-
-        costly: set[Value] = set()
-        for value in postorder([arg for reduction in reductions for arg in reduction.args], is_ready):
-            is_costly = isinstance(value, (Random, Position)) or (isinstance(value, Compute) and OPS[value.op].costly)
-            if not is_ready(value) and (is_costly or not costly.isdisjoint(value.inputs())):
-                costly.add(value)
-        needed = postorder(later, lambda value: value in costly or is_ready(value) and not isinstance(value, Store))
-        return [
-            value for value in needed if value in costly and value.dtype != I64 and not sweep.elements.is_uniform(value)
-        ]
 
     def _reduce(self, accumulators: dict[Reduction, str], round: int) -> None:
         scope, width, cluster = self.scope, self.block.width, self.block.cluster

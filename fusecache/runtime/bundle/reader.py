@@ -14,7 +14,7 @@ from typing import Any
 from ...core.arch import Arch
 from ...core.errors import MALFORMED, BundleError, FusecacheError
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 # Each is far above real use, and keeps a hostile file from taking a service's memory.
 MAX_BUNDLE_BYTES = 2**31 - 1

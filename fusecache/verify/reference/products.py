@@ -22,7 +22,7 @@ def matmul(node: Product, left: Bounded, right: Bounded, *others: Bounded) -> Bo
         return _of_integers(left, right)
     scales = others[: len(node.scales)]
     if node.ends is None:
-        return _of_floats(node, *_scaled((left, right), scales))
+        return _with_scales(node, (left, right), scales)
     rows = len(left.value)
     ends = others[-1].value.clamp(0, rows).cummax(0).values.tolist()
     parts = []
@@ -30,7 +30,7 @@ def matmul(node: Product, left: Bounded, right: Bounded, *others: Bounded) -> Bo
         places = slice(start, end), min(group, len(ends) - 1)
         own = [one.map(operator.itemgetter(place)) for one, place in zip((left, right, *scales), places * 2)]
         operands = own[:2] if group < len(ends) else [Bounded.exact(torch.zeros_like(one.value)) for one in own[:2]]
-        parts.append(_of_floats(node, *_scaled(operands, own[2:])))
+        parts.append(_with_scales(node, operands, own[2:]))
     return Bounded(*map(torch.cat, zip(*parts))).freed(others[-1].uncertain().any())
 
 
@@ -40,7 +40,9 @@ def _of_integers(left: Bounded, right: Bounded) -> Bounded:
     return Bounded.exact(value).freed(left.uncertain().any(-1)[..., None] | right.uncertain().any(-1)[..., None, :])
 
 
-def _scaled(operands: Sequence[Bounded], scales: Sequence[Bounded]) -> Sequence[Bounded]:
+def _with_scales(node: Product, operands: Sequence[Bounded], scales: Sequence[Bounded]) -> Bounded:
+    """An infinite scale gives NaN or an infinity, depending on how much has been summed before it is applied."""
+
     def times(operand: Bounded, scale: Bounded) -> Bounded:
         k = operand.value.shape[-1]
         if scale.value.shape[-1] != 1:
@@ -49,7 +51,10 @@ def _scaled(operands: Sequence[Bounded], scales: Sequence[Bounded]) -> Sequence[
             return Bounded.exact(operand.value * scale.value)
         return hull(operand.value * scale.value, [a * b for a in operand[1:] for b in scale[1:]])
 
-    return list(map(times, operands, scales)) if scales else operands
+    if not scales:
+        return _of_floats(node, *operands)
+    rows, columns = ((scale.low.isinf() | scale.high.isinf()).any(-1) for scale in scales)
+    return _of_floats(node, *map(times, operands, scales)).freed(rows[..., None] | columns[..., None, :])
 
 
 def _of_floats(node: Product, left: Bounded, right: Bounded) -> Bounded:

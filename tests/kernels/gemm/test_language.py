@@ -12,7 +12,7 @@ from .support import ARCH, plan_of, run, whole
 
 SIZES = {"b": 3, "h": 2, "m": 24, "k": 16, "n": 40}
 ODD_SIZES = {"b": 3, "h": 3, "m": 23, "k": 77, "n": 41}
-FAST = "wgmma" if ARCH is None or ARCH.major == 9 else "mma vector=8"
+FAST = ("stream", "wgmma" if ARCH is None or ARCH.major == 9 else "mma vector=8")
 
 # The inputs, the output, the body, and how many launches that takes.
 FORMS = {
@@ -27,14 +27,15 @@ FORMS = {
     "halves": ("x[m, k] w[2 * n, k]", "m, n", "F.glu(x @ w.T)", 1),
     "shared right": ("x[m, k] v[m, k] w[k, n]", "m, n", "(x @ w) * (v @ w)", 1),
     "slices": ("x[m + 3, k + 8] w[k, n]", "m, n", "x[3:, 8:] @ w", 1),
-    "sizes of unknown sign": ("x[m, k - 8] w[k - 8, n - 8]", "m, n - 8", "x.relu() @ w", 2),
+    "sizes of unknown sign": ("x[m, k - 8] w[k - 8, n - 8]", "m, n - 8", "x.relu() @ w", 1),
     "matrix by vector": ("x[m, k] w[k]", "m", "x.mv(w)", 1),
     "vector by matrix": ("x[k] w[b, k, n]", "b, n", "x @ w", 1),
     "two vectors": ("x[k] w[k]", "", "x @ w", 1),
     "addmm": ("c[m, 1] x[m, k] w[k, n]", "m, n", "torch.addmm(c, x, w, beta=0.5, alpha=2)", 1),
     "baddbmm": ("c[n] x[b, m, k] w[b, k, n]", "b, m, n", "torch.baddbmm(c, x, w)", 1),
     "in f32": ("x[m, k] w[k, n]", "m, n", "x.float() @ w.float()", 1),
-    "computed operand": ("x[m, k] w[k, n]", "m, n", "x.relu() @ w", 2),
+    "cheap operand": ("x[m, k] w[k, n]", "m, n", "x.relu() @ w", 1),
+    "costly operand": ("x[m, k] w[k, n]", "m, n", "x.abs().pow(0).erf().ceil() @ w", 2),
     "flipped operand": ("x[m, k] w[k, n]", "m, n", "x.flip(1) @ w", 2),
     "merged heads": ("x[h, m, k] w[n, h * k]", "m, n", "F.linear(x.transpose(0, 1).reshape(m, h * k), w)", 2),
     "softmax after": ("x[m, k] w[k, n]", "m, n", "(x @ w).softmax(-1)", 2),

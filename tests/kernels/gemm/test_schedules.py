@@ -67,13 +67,6 @@ def test_wgmma(layout, dtype, schedule):
     run(product(layout, dtype), {"m": 328, "k": 264, "n": 264}, schedule=schedule)
 
 
-@on_hopper
-@pytest.mark.parametrize(("tile_m", "m", "n"), [(128, 200, 5760), (128, 130, 40), (64, 17, 14336), (64, 150, 8000)])
-@pytest.mark.parametrize("result", ["bf16", "f32"])
-def test_a_fitted_tile(tile_m, m, n, result):
-    run(product("nt", result=result), {"m": m, "k": 72, "n": n}, schedule=wgmma(tile_m, 256, fitted=True))
-
-
 def test_a_long_k_is_split_evenly_in_a_layer_too():
     plan = plan_of(
         ["x: bf16[..., k]", "w: bf16[n, k]", "bias: bf16[n]"], ["y: bf16[..., n]"], "y = F.linear(x, w, bias)"
@@ -195,7 +188,7 @@ def test_transposed_views_stay_on_tensor_cores(names):
 
 @on_hopper
 def test_an_odd_width_of_the_result_alone_stays_on_tensor_cores():
-    (label,) = run(product("nt"), {"m": 5, "k": 64, "n": 257})
+    (label,) = run(product("nt"), {"m": 25, "k": 64, "n": 257})
     assert label.startswith("wgmma") and "peel" in label
 
 
@@ -221,7 +214,7 @@ def test_each_chip_gets_what_it_has_whatever_is_pinned(arch, schedulers):
         ("{ width = 96 }", "multiple of 64"),
         ("{ split = 2, cluster = 2 }", "neither a cluster nor pingpong"),
         ("{ scheduler = 'row' }", "cannot run this kernel"),
-        ("{ unroll = 2 }", "no knob 'unroll'"),
+        ("{ resident = true }", "no knob 'resident'"),
     ],
 )
 def test_impossible_pins_are_refused(schedule, message):

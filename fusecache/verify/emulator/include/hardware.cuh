@@ -9,6 +9,8 @@
 #define FC_FUNCTION inline
 #define FC_CALLED inline
 #define FC_HAS_FP8 0
+#define fma __builtin_fma
+#define fmaf __builtin_fmaf
 #define memcpy __builtin_memcpy
 
 static thread_local Machine* machine;

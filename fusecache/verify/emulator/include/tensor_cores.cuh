@@ -1,9 +1,6 @@
 // The host's twin of codegen/include/tensor_cores.cuh. Whatever is asynchronous there happens as late as it may.
 #pragma once
 
-#define fma __builtin_fma
-#define fmaf __builtin_fmaf
-
 namespace fc {
 
 // As the emulated driver writes it.
