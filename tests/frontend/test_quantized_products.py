@@ -140,5 +140,5 @@ def test_scales_that_do_not_fit_are_refused_by_the_build(scale, message):
 def test_scales_that_do_not_fit_are_refused_by_the_call():
     x, w = (torch.zeros(count, 256, device=DEVICE).to(FP8) for count in (8, 300))
     scales = (torch.ones(shape, device=DEVICE) for shape in ((8, 2), (2, 2)))
-    with pytest.raises(CallError, match=r"(?s)weight_scale.*\[2, 2\].*300"):
+    with pytest.raises(CallError, match=r"(?s)weight_scale.*300.*\[2, 2\]"):
         from_library("quantized_products", "linear_fp8_blocks")(x, w, *scales)

@@ -83,7 +83,6 @@ SPLIT = "split over the grid"
         ("timestep_norm", {"b": 2, "p": 300, "c": 8}, "resident", "outer dims first"),
         ("timestep_norm", {"b": 1, "p": 70, "c": 5}, "row", "outer dims first"),
         ("timestep_norm", {"b": 2, "p": 9, "c": 8}, "row", ""),
-        ("batch_statistics", {"b": 70, "c": 8, "h": 1, "w": 7}, "column", "outer dims first"),
         ("bert_embeddings", {"b": 2, "s": 5, "v": 9, "d": 640}, "unroll=3", ""),
         ("multimodal_rotary", {"t": 3, "h": 7}, "tile vector=8", ""),
         ("late_interaction", {"b": 2, "q": 5, "d": 44}, "row vector=4", ""),
@@ -113,6 +112,11 @@ def test_short_rows_of_any_length(side, shows):
         spec_text(["x: f16[b, c, h, h]", "s: f16[c]"], ["y: f16[b, c, h, h]"], "y = x * s[:, None, None]")
     )
     assert_right(spec, {"b": 4, "c": 6, "h": side}, shows)
+
+
+def test_the_statistics_of_channels_with_short_runs_go_down_columns():
+    (spec,) = parse_specs(spec_text(["x: f32[b, c, t]"], ["y: f32[b, c, t]"], "y = x / x.std((0, 2), keepdim=True)"))
+    assert_right(spec, {"b": 70, "c": 8, "t": 7}, "column", "outer dims first")
 
 
 def with_special_columns(inputs):

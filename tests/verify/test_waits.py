@@ -14,7 +14,7 @@ from fusecache.verify.trial import Trial
 from tests.support import spec_text
 
 WGMMA = {"scheduler": "wgmma", "tile_m": 64, "tile_n": 256, "stages": 2}
-MMA = {"scheduler": "mma", "tile_m": 64, "tile_n": 64, "stages": 3}
+MMA = {"scheduler": "mma", "tile_m": 64, "tile_n": 64, "vector": 8, "stages": 3}
 WAITS = {
     "for cp.async": (MMA, "mma.cuh", "cp_async_wait_group<Stages - 2>();"),
     "for TMA's loads": (WGMMA, "wgmma.cuh", "    mbarrier_wait(full(stage), phase);\n"),

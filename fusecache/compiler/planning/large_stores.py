@@ -77,7 +77,6 @@ def _dims(buffer: Buffer) -> Counter[Atom]:
 
 
 def _is_gathered(node: Node) -> bool:
-    """Whether it is whole matrices that indices pick, as the weights of each token's expert are."""
-    while isinstance(node, graph.View) and len(node.args) == 1:
-        node = node.args[0]
-    return isinstance(node, graph.View) and len(node.args[0].shape) > 2
+    """Whether it is computed from whole matrices that indices pick, as the weights of each token's expert are."""
+    gathers = (one for one in postorder([node]) if isinstance(one, graph.View) and len(one.args) > 1)
+    return any(len(one.args[0].shape) > 2 and product(one.shape) == product(node.shape) for one in gathers)
