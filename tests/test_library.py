@@ -68,9 +68,9 @@ def test_a_kernel_is_right_and_tuned_and_fused(name):
 @pytest.mark.parametrize(
     ("rows", "tile", "tuned"),
     [
-        (16, "tile_m=64 tile_n=64 stages=16", True),
-        (128, "tile_m=64 tile_n=64 stages=16", False),
-        (512, "tile_m=128 tile_n=128", False),
+        (16, "stream tile_m=16", True),
+        (128, "tile_m=64 tile_n=256 stages=16 fitted", False),
+        (512, "tile_m=128 tile_n=256 stages=16 fitted", False),
         (2048, "tile_m=128 tile_n=256", False),
         (2049, "tile_m=128 tile_n=256", True),
     ],
@@ -81,7 +81,7 @@ def test_a_product_far_from_its_tuned_sizes_gets_a_tile_that_fills_the_gpu(rows,
     assert tile in choice.code.label and choice.tuned == tuned
 
 
-@pytest.mark.parametrize(("rows", "tile"), [(16, "tile_m=64 tile_n=64"), (512, "tile_n=128"), (4096, "tile_n=256")])
+@pytest.mark.parametrize(("rows", "tile"), [(16, "stream"), (512, "fitted"), (4096, "cluster=2")])
 def test_so_does_a_specialised_product(rows, tile):
     class TallWinner(RecordStore):
         def get(self, key):

@@ -64,7 +64,7 @@ class Benchmark:
         if not counterpart and not workload.cublaslt:
             del trial.expected
         _make_room()  # the reference may have taken most of the memory
-        rotation = Rotation(trial)
+        rotation = Rotation(trial, workload.cold)
         times = interleaved([rotation.replay(kernel) for kernel in kernels.values()], _ROUNDS)
         choices, moved = list(self._plans[number]["fusecache"].choices()), traffic(case, sizes)
         row: dict[str, Any] = {

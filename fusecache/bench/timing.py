@@ -65,17 +65,18 @@ def _capture_stream() -> torch.cuda.Stream:
 class Rotation:
     """The arguments of each call of one graph."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: Trial, is_cold: bool = False) -> None:
         self._trial = trial
         read = sum(value.nbytes for value in trial.inputs.values() if isinstance(value, torch.Tensor))
         written = sum(tensor.nbytes for tensor in trial.new_outputs().values())
         touched = sum(traffic(trial.case, trial.sizes))
-        self.is_small = touched < _SMALL_BYTES
+        self.is_small = touched < _SMALL_BYTES and not is_cold
         self.rests = any(isinstance(node, Product) for node in postorder(trial.case.program.roots()))
         if self.is_small:
             self.inputs, self._outputs = [trial.copy_of_inputs()] * _SMALL_CALLS, [trial.new_outputs()] * _SMALL_CALLS
             return
-        sets = [trial.copy_of_inputs() for _ in range(max(-(-_ROTATED_BYTES // max(read, _SMALL_BYTES)), 2))]
+        least_read = _ROTATED_BYTES // _SMALL_CALLS if is_cold else _SMALL_BYTES
+        sets = [trial.copy_of_inputs() for _ in range(max(-(-_ROTATED_BYTES // max(read, least_read)), 2))]
         calls = _LARGE_CALLS // 2 if self.rests or written * _LARGE_CALLS > _MOST_OUTPUT_BYTES else _LARGE_CALLS
         self.inputs = sets * -(-calls // len(sets))
         self._outputs = [trial.new_outputs() for _ in self.inputs]

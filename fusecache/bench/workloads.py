@@ -30,6 +30,7 @@ class Workload(NamedTuple):
     cublaslt: bool = False
     autotune: bool = True
     builtin: Builtin | None = None
+    cold: bool = False  # its inputs rotate out of the L2 cache however small they are, as a model's weights do
 
 
 class _Entry(BaseModel):
@@ -46,6 +47,7 @@ class _Entry(BaseModel):
     cublaslt: bool = False
     autotune: bool = True
     builtin: Builtin | None = None
+    cold: bool = False
 
 
 class _File(BaseModel):

@@ -135,11 +135,13 @@ def natural_vector(nest: Nest) -> int:
 
 
 def store_vector(nest: Nest) -> int:
-    """The natural vector, or less where a thread's stores interleave or are atomic.
+    """The natural vector, or less where a thread's stores are all wide, interleave or are atomic.
 
     Where each lane writes more than 16 bytes in a row, an instruction fills only parts of its sectors.
     """
     vector = natural_vector(nest)
+    if vector > 4 and all(store.buffer.dtype.size * vector > VECTOR_BYTES for store in nest.stores):
+        vector //= 2
     for group in neighbourhoods(nest.stores):
         first = group[0]
         assert isinstance(first, Store)
@@ -166,7 +168,7 @@ def merges_last_dims(stores: Sequence[Store], axis: Expr) -> bool:
         for access in accesses
         for index in access.index[-1:]
         for atom in divisions(index)
-        if atom.operator == "mod" and atom.operands[0] == axis
+        if atom.operator == "mod" and axis.variables <= atom.operands[0].variables
     }
     positions = (linearize(access.index, access.buffer.shape) for access in accesses)
     return bool(lasts - {atom.operands[1] for position in positions for atom in divisions(position)})

@@ -5,6 +5,7 @@ Whether splitting pays depends on the call's sizes, so a kernel gets a variant e
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
@@ -54,7 +55,8 @@ def strategies(program: Program, ordered: bool = False, keeps_products: bool = F
 
     With `ordered` there is one, since each adds in an order of its own. `keeps_products` is for a spec that pins knobs.
     """
-    program = (program if keeps_products else program.rewritten(as_sum)).rewritten(_by_rows)
+    program = program if keeps_products else program.rewritten(as_sum)
+    program = program.rewritten(functools.partial(_by_rows, swept=_swept_by_rows(program)))
     if ordered:
         return [Strategy("", (), program, frozenset())]
     return [
@@ -239,14 +241,23 @@ def _suits_dims(node: Reduce, count: int) -> list[Formula]:
     return guards
 
 
-def _by_rows(node: Node) -> Node:
+def _swept_by_rows(program: Program) -> set[Node]:
+    """The tensors whose rows are reduced, each on its own."""
+    reductions = (node for node in postorder(program.roots()) if isinstance(node, Reduce) and not is_unrolled(node))
+    rows = (node for node in reductions if node.dims == (len(node.args[0].shape) - 1,))
+    return {one for node in rows for one in postorder(node.args) if not one.args and one.shape == node.args[0].shape}
+
+
+def _by_rows(node: Node, swept: Collection[Node]) -> Node:
     """Reduces each row first where the rows have reductions of their own, which can then share a launch."""
     if not isinstance(node, Reduce) or is_unrolled(node):
         return node
     shape = node.args[0].shape
     if len(node.dims) < 2 or len(shape) - 1 not in node.dims:
         return node
-    upstream = (n for n in postorder(node.args) if isinstance(n, Reduce) and not is_unrolled(n))
-    if not any(product(other.shape) == product(shape[:-1]) for other in upstream):
+    upstream = list(postorder(node.args))
+    reductions = (one for one in upstream if isinstance(one, Reduce) and not is_unrolled(one))
+    follows_rows = any(product(other.shape) == product(shape[:-1]) for other in reductions)
+    if not follows_rows and not any(one in swept and one.shape == shape for one in upstream):
         return node
     return in_two_steps(node, by_dims(node, 1)).named(node.label)

@@ -43,11 +43,13 @@ def split_k(program: Program) -> Iterator[SplitK]:
     k, tiles = whole.args[0].shape[-1], _tiles(whole, _TILE, _TILE).formula()
     if not any(map(is_transposed, whole.operands)) and graph.storage_dtype(whole.args[0]).size == 2:
         count = power_of_two_above(lift(H100.multiprocessors) // maximum(_tiles(whole, 128, 160), 1) // 2 + 1)
+        rows = whole.shape[-2].formula()
         guards = (
-            ("ge", k.formula(), _SHORTEST_K // 2),
+            ("ge", k.formula(), _SHORTEST_K // 4),
             ("eq", (k % (count * _TILE)).formula(), 0),
-            ("gt", whole.shape[-2].formula(), 16),
-            ("le", tiles, H100.multiprocessors // 2),
+            ("gt", rows, 16),
+            ("any", ("gt", rows, 128), ("ge", k.formula(), _SHORTEST_K // 2)),
+            ("le", tiles, H100.multiprocessors * 3 // 4),
         )
         yield _split(program, guards, count, k // count, has_rest=False)
     if LEADING not in names_in(product(whole.shape).formula()):

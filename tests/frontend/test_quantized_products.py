@@ -104,7 +104,9 @@ def test_a_mixture_of_experts_is_a_loop_over_its_tokens(tokens):
     wanted = torch.zeros(tokens, 32)
     for token, (row, best, chosen) in enumerate(zip(x.float(), *logits.topk(2))):
         for weight, expert in zip(best.softmax(0), chosen):
-            wanted[token] += weight * down[expert].float() @ (F.silu(gate[expert].float() @ row) * (up[expert].float() @ row))
+            wanted[token] += (
+                weight * down[expert].float() @ (F.silu(gate[expert].float() @ row) * (up[expert].float() @ row))
+            )
     torch.testing.assert_close(y.cpu().float(), wanted, rtol=0.02, atol=0.02)
 
 
@@ -129,7 +131,10 @@ def test_groups_change_between_replays_of_a_graph():
 
 @pytest.mark.parametrize(
     ("scale", "message"),
-    [("f32[3, 1]", r"scale_a of the shape \[3, 1\] does not fit an operand of the shape \[8, 256\]"), ("f16[8, 1]", "in f32")],
+    [
+        ("f32[3, 1]", r"scale_a of the shape \[3, 1\] does not fit an operand of the shape \[8, 256\]"),
+        ("f16[8, 1]", "in f32"),
+    ],
 )
 def test_scales_that_do_not_fit_are_refused_by_the_build(scale, message):
     inputs = ["x: f8e4m3[8, 256]", "w: f8e4m3[16, 256]", f"a: {scale}", "b: f32[1, 16]"]

@@ -86,6 +86,8 @@ SPLIT = "split over the grid"
         ("bert_embeddings", {"b": 2, "s": 5, "v": 9, "d": 640}, "unroll=3", ""),
         ("multimodal_rotary", {"t": 3, "h": 7}, "tile vector=8", ""),
         ("late_interaction", {"b": 2, "q": 5, "d": 44}, "row vector=4", ""),
+        ("log_depth_loss", {"b": 8, "h": 70, "w": 37}, "contiguous", SPLIT),
+        ("clipped_objective", {"b": 5, "t": 300}, "row vector=4", ""),
         ("tall_gram", {"t": 700, "m": 64, "n": 64}, "column", "K split over the grid"),
     ],
     ids=lambda value: value if isinstance(value, str) and value in FUSIONS else "",

@@ -26,6 +26,7 @@ HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 FIXTURE = HERE / "fixtures" / "format1.fcb"
 SECOND_FIXTURE = FIXTURE.with_name("format2.fcb")
+THIRD_FIXTURE = FIXTURE.with_name("format3.fcb")
 _WORD = ctypes.c_uint64
 
 

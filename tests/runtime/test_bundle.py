@@ -23,10 +23,11 @@ from fusecache.core.arch import Arch
 from fusecache.runtime.bundle import reader as reader
 from fusecache.runtime.bundle.reader import Bundle, digest
 
-from .support import FIXTURE, SECOND_FIXTURE, Machine, bundle, emulated
+from .support import FIXTURE, SECOND_FIXTURE, THIRD_FIXTURE, Machine, bundle, emulated
 
 FIXTURE_SHA256 = "fdc1d379db4c4f01a1a4c14db317395ea7e531bec478122e814037a24ab94b31"
 SECOND_SHA256 = "518f5d778bde45319e33c2fef608681f4710fc7a50087b0d4c318bb9c84e3bca"
+THIRD_SHA256 = "c528d5d1af91e33e5cbb5d450a69d0665aedea96a30b6df690f1f1da1a40ca1f"
 H100 = Arch(9, 0)
 IMAGE = b"stands in for a cubin"
 
@@ -115,12 +116,19 @@ def test_the_second_format_still_opens():
     assert label.startswith("wgmma height=128 width=128")
 
 
+def test_the_third_format_still_opens():
+    opened = Bundle.open(THIRD_FIXTURE, THIRD_SHA256)
+    (label,) = emulated(Idle(), source=opened).project.launches(torch.ones(100, 72).half(), torch.ones(2048, 72).half())
+    assert opened.manifest["format"] == 3 and "fitted" in label
+
+
 @pytest.mark.gpu
-def test_the_second_format_still_runs():
+@pytest.mark.parametrize("fixture", [SECOND_FIXTURE, THIRD_FIXTURE], ids=["second", "third"])
+def test_a_later_format_still_runs(fixture):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("the fixture has code for sm_90")
     x, w = (torch.randint(-2, 3, (rows, 72), device="cuda").half() for rows in (1024, 2048))
-    assert torch.equal(fusecache.load(SECOND_FIXTURE).project(x, w), x @ w.T)
+    assert torch.equal(fusecache.load(fixture).project(x, w), x @ w.T)
 
 
 def test_a_reader_of_the_first_format_refuses_the_second(monkeypatch):

@@ -14,6 +14,7 @@ from typing import Any
 
 from fusecache.codegen.loops import ThreadBlock
 from fusecache.codegen.scope import Scope
+from fusecache.core.formula import Formula
 from fusecache.ir.expr import ONE, ZERO, Expr, ceil_div, lift, maximum, minimum, product
 from fusecache.ir.graph import SCALE_BLOCK
 from fusecache.lower.nests import Nest
@@ -65,14 +66,19 @@ class WgmmaScheduler(TensorCoreScheduler[WgmmaSchedule]):
         """Fixed tiles where they are many and waste little. A split only where even the least tiles are too few."""
         rows, k, room = self.m.formula(), self.k.formula(), self.chip.multiprocessors
         columns = self.batches * sum((nest.shape[2] for nest in self.segment.nests), ZERO)
-        covered = ceil_div(product(self.tile_counts(large, 2)), room // 2) * room * large.tile_m * large.tile_n
-        wastes_little = ("ge", (self.m * columns * 15).formula(), (covered * 14).formula())
+
+        def fills(schedule: WgmmaSchedule, fifteenths: int) -> Formula:
+            waves = ceil_div(product(self.tile_counts(schedule, 2)), room // 2)
+            covered = waves * room * schedule.tile_m * schedule.tile_n
+            return "ge", (self.m * columns * 15).formula(), (covered * fifteenths).formula()
+
         least = replace(self._tile(64, 32, False), split=2)
         tiles = product(self.tile_counts(least)).formula()
         is_narrow = ("le", (ceil_div(self.m, 128) * columns).formula(), 48 * room)
+        has_short_k = ("le", k, _SHORT_K), ("gt", rows, 128)
         return [
-            Option(pingpong, (("le", k, _SHORT_K), ("gt", rows, 128), *self.has_tiles(pingpong, 8 * room))),
-            Option(large, (wastes_little,)),
+            Option(pingpong, (*has_short_k, *self.has_tiles(pingpong, 4 * room), fills(pingpong, 13))),
+            Option(large, (fills(large, 14),)),
             Option(replace(self._tile(64, 64, False), split=8), (("le", tiles, room // 4), ("ge", k, 2 * _SHORT_K))),
             Option(least, (("le", tiles, room // 2), ("ge", k, _SHORT_K))),
             Option(self._fitted(64), (("any", ("le", rows, 64), is_narrow),)),
