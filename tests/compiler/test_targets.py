@@ -98,7 +98,7 @@ def test_every_scheduler_compiles(chip):
     for kernel in (*(parse_specs(text)[0] for text in NOT_IN_THE_LIBRARY), *map(LIBRARY.get, SAMPLES)):
         for choice in plan_kernel(kernel, arch=arch).choices():
             sources.setdefault(choice.schedule.scheduler, choice.code.source)
-    assert SCHEDULERS.keys() - sources.keys() == {"75": {"mma", "wgmma"}, "90": set()}.get(chip, {"wgmma"})
+    assert SCHEDULERS.keys() - sources.keys() == {"75": {"stream", "mma", "wgmma"}, "90": set()}.get(chip, {"wgmma"})
     cubins = Compiler(arch, headers()).compile_all(sources.values())
     assert all(resources(cubin).registers > 4 for cubin in cubins.values())
 
