@@ -15,6 +15,8 @@ VECTORS = (1, 2, 4, 8, 16)
 UNROLLS = tuple(range(1, 17))
 THREADS = (32, 64, 128, 256, 512, 1024)
 CLUSTERS = (1, 2, 4, 8, 16)
+STAGES = tuple(range(2, 17))
+TILE_ROWS, TILE_COLUMNS = (8, 16, 64, 128, 256), (16, 32, 64, 96, 128, 192, 256)
 # They change no loop, so the tuner tries them on its leaders alone.
 COMMON_KNOBS = ("pdl", "evict")
 # How tuning records spell some knobs. Specs may use either name.

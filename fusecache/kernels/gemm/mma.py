@@ -15,9 +15,9 @@ from fusecache.ir.expr import Expr, lift
 from fusecache.lower.nests import Nest
 
 from ..family import Launch
-from ..schedule import VECTORS, Option, Schedule, knob
+from ..schedule import STAGES, VECTORS, Option, Schedule, knob
 from .tiled_code import copy_operand, emit_tiled, gather_operand, tile_type, warps
-from .tiles import STAGES, TensorCoreScheduler, TileSchedule
+from .tiles import TensorCoreScheduler, TileSchedule
 
 _SHARED_BYTES = 96 << 10  # which every such chip gives a block
 _ALIGNMENT_BYTES = 1 << 10

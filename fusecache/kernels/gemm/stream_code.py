@@ -16,7 +16,7 @@ from fusecache.core.chips import WARP
 from fusecache.lower.values import Value, variable_of
 
 from ..schedule import THREADS, UNROLLS, knob
-from .prologue import Patches, Registers
+from ..tensor_cores.prologue import Patches, Registers
 from .scales import scale_at
 from .tiles import TensorCoreScheduler, TileSchedule
 

@@ -13,10 +13,10 @@ from fusecache.core.dtypes import DType
 from fusecache.ir.expr import Expr, product
 from fusecache.lower.values import extent_of, variable_of
 
-from .epilogue import Epilogue, Fragments
-from .filling import Filler
-from .matrices import operand_matrix
-from .operands import LINE_BYTES, Operand
+from ..tensor_cores.epilogue import Epilogue, Fragments
+from ..tensor_cores.filling import Filler
+from ..tensor_cores.matrices import operand_matrix
+from ..tensor_cores.operands import LINE_BYTES, Operand
 from .scales import scale_at
 from .tiles import TileSchedule, TileScheduler
 
@@ -50,7 +50,7 @@ def emit_tiled(
     scope.emit(f"{tile} tile;")
     blocks, width = schedule.tile_m // down // 16, schedule.tile_n // across
     sums = f"{gemm.dot.dtype.name} {{}}[{blocks}][{width * gemm.products // 2}] = {{{{}}}};"
-    fragments = Fragments("m0 + tile.warp_row()", "n0 + tile.warp_column()", blocks, 16, width, end)
+    fragments = Fragments(gemm.dot.index[1:], "m0 + tile.warp_row()", "n0 + tile.warp_column()", blocks, 16, width, end)
     scope.emit(sums.format("acc"))
     with scope.block(f"const auto load = [&](int stage, {type} k0)", trailer=";") as loads:
         for number, operand in enumerate(gemm.operands(schedule.transposed)):
@@ -61,7 +61,7 @@ def emit_tiled(
         stage.emit(f"tile.multiply_stage({'part' if gemm.dot.scales else 'acc'}, stage);")
         if gemm.dot.scales:
             _add_scaled(stage, gemm, fragments)
-    Epilogue(scope, gemm.nest, fragments, pairs).write()
+    Epilogue(scope, gemm.nest.stores, gemm.nest.dots, fragments, pairs).write()
     return product(gemm.tile_counts(schedule))
 
 

@@ -4,6 +4,7 @@
 #include <grid.cuh>
 #include <tensor_cores.cuh>
 #include "groups.cuh"
+#include "lines.cuh"
 #include "pairs.cuh"
 
 namespace fc {
@@ -18,9 +19,6 @@ FC_FUNCTION Place<I> place_of(I tile, I down, I across) {
   const I rows = minimum<I>(down - top, Band), column = quotient<I>(rest, rows);
   return {batch, top + rest - column * rows, column};
 }
-
-// Where element `column` of a line of 64 is, in bytes. Its group of 8 changes places, so that 8 lines share no bank.
-FC_FUNCTION u32 swizzled(int line, int column) { return line * 128 + (column / 8 ^ line % 8) * 16 + column % 8 * 2; }
 
 // In a stage, an operand has a line for each row or column of the tile. Transposed, it has panels of 64 of those
 // instead, with a line for each step along K.

@@ -18,17 +18,16 @@ from fusecache.lower.segments import Segment
 from fusecache.lower.values import Load, extent_of, values_of, variable_of
 
 from ..family import Scheduler, Target, TunedRange
-from ..schedule import Schedule, knob
-from .operands import LINE_BYTES, Operand, Route
+from ..schedule import TILE_COLUMNS, TILE_ROWS, Schedule, knob
+from ..tensor_cores.operands import LINE_BYTES, Operand, Route
 
-STAGES = tuple(range(2, 17))
 _BAND_ROWS = 2048  # tiles go down bands of this height, so that those in progress share operands in the L2 cache
 
 
 @dataclass(frozen=True)
 class TileSchedule(Schedule):
-    tile_m: int = knob(64, (8, 16, 64, 128, 256))
-    tile_n: int = knob(64, (16, 32, 64, 96, 128, 192, 256))  # for each of two products
+    tile_m: int = knob(64, TILE_ROWS)
+    tile_n: int = knob(64, TILE_COLUMNS)  # for each of two products
     # No knob, but a fact of the call: whether the left operand comes as a transposed view, and whether the right does.
     transposed: tuple[bool, bool] = (False, False)
 

@@ -21,8 +21,8 @@ from fusecache.lower.nests import Nest
 
 from ..family import Launch
 from ..schedule import COMMON_KNOBS, Option, Schedule
+from ..tensor_cores.operands import Route
 from .mma import MmaScheduler
-from .operands import Route
 from .scales import has_blocks_of_columns
 from .tiles import TensorCoreScheduler
 from .wgmma_code import PipelineWriter

@@ -14,10 +14,10 @@ from fusecache.lower.matrices import runs_along
 from fusecache.lower.repack import ALIGNED_ELEMENTS
 from fusecache.lower.values import Store
 
-from .epilogue import SLAB, Epilogue, Fragments, Sender
-from .filling import Filler
-from .matrices import Matrix, as_matrix, operand_matrix
-from .operands import Operand, Route
+from ..tensor_cores.epilogue import SLAB, Epilogue, Fragments, Sender
+from ..tensor_cores.filling import Filler
+from ..tensor_cores.matrices import Matrix, as_matrix, operand_matrix
+from ..tensor_cores.operands import Operand, Route
 from .scales import scale_at
 from .tiles import TensorCoreScheduler
 from .wgmma_shape import WgmmaSchedule, WgmmaShape
@@ -137,8 +137,8 @@ class PipelineWriter:
             if schedule.fitted:
                 end = tile.declare("i32", "m_end", f"fc::minimum(m0 + pipe.height, {end})")
                 last = tile.declare("i32", "n_end", f"fc::minimum(n0 + pipe.width, {self._context.size(gemm.n)})")
-            fragments = Fragments(top, "n0", shape.row_blocks, 64, schedule.tile_n, end, last)
-            epilogue = Epilogue(tile, gemm.nest, fragments, not schedule.peel)
+            fragments = Fragments(gemm.dot.index[1:], top, "n0", shape.row_blocks, 64, schedule.tile_n, end, last)
+            epilogue = Epilogue(tile, gemm.nest.stores, gemm.nest.dots, fragments, not schedule.peel)
             epilogue.fetch_early(shape.spare_registers - _OTHER_REGISTERS)
             zeros = " = {}" if shape.piece or gemm.is_grouped else ""
             tile.emit(

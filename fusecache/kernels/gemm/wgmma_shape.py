@@ -9,9 +9,9 @@ from fusecache.core.formula import MULTIPROCESSORS
 from fusecache.ir.expr import ONE, Expr, ceil_div, lift, maximum, minimum, power_of_two_above, product, size
 from fusecache.lower.values import Test, values_of
 
-from ..schedule import CLUSTERS, knob
-from .operands import LINE_BYTES, Route
-from .tiles import STAGES, TensorCoreScheduler, TileSchedule
+from ..schedule import CLUSTERS, STAGES, knob
+from ..tensor_cores.operands import LINE_BYTES, Route
+from .tiles import TensorCoreScheduler, TileSchedule
 
 _SHARED_BYTES = 227 << 10
 _HALF_OF_SHARED_BYTES = 113 << 10  # clusters of a split fill the GPU only where two blocks share a multiprocessor

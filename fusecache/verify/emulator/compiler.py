@@ -19,7 +19,16 @@ from fusecache.core.errors import FusecacheError
 from fusecache.core.files import cache_folder, write_atomically
 
 _HERE = Path(__file__).parent
-_OPTIONS: tuple[str, ...] = ("-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-fwrapv", "-fno-strict-aliasing", "-w", "-pipe")
+_OPTIONS: tuple[str, ...] = (
+    "-std=c++17",
+    "-shared",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fwrapv",
+    "-fno-strict-aliasing",
+    "-w",
+    "-pipe",
+)
 _OPTIONS += ("-fno-exceptions",)  # with them, g++ 12 crashes on some kernels
 
 

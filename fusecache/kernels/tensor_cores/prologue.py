@@ -133,13 +133,17 @@ class Patches:
     def _is_inside(self, scope: Scope, column: str) -> str:
         return scope.declare("bool", "inside", f"{column} < {self._context.size(extent_of(self._patch.column), 'end')}")
 
-    def copy(self, scope: Scope, column: str, places: Sequence[str], conditions: Sequence[str]) -> None:
-        """Starts copying patches that are each one vector of memory to these places in shared memory."""
-        context, source, is_inside = self._context, selected(self._elements[0]), self._is_inside(scope, column)
+    def copy(
+        self, scope: Scope, column: str, places: Sequence[str], conditions: Sequence[str], wanted: Sequence[str]
+    ) -> None:
+        """Starts copying patches that are each one vector of memory to shared memory, with 0 for those not `wanted`."""
+        context, source, has_column = self._context, selected(self._elements[0]), self._is_inside(scope, column)
         assert source is not None
         context.require(len(self._runs) > 0 and any(run.width == len(self._elements) for run in self._runs))
         own, moving = self._apart(context.offset(source.load))
-        for row, inner, place, condition in zip(self._rows, self._at(scope, column), places, conditions):
+        scopes = zip(self._rows, self._at(scope, column))
+        for (row, inner), place, condition, is_wanted in zip(scopes, places, conditions, wanted):
+            is_inside = conjunction(has_column, is_wanted)
             start = row.declare("auto", "start", row.address(source.load, own))
             for test in values_of(source.conditions, Test):
                 inner.known[test] = self._tested(inner, test)

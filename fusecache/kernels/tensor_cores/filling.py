@@ -26,6 +26,16 @@ class Filler:
         self._conditions = [f"{row} < {count}" if count % down else "" for row in self._rows]
         places = [f"({first}) / {self._lines} + {row}" for row in self._rows]
         self.patches = Patches(scope, operand, (self._lines, width), places)
+        self._wanted = [""] * len(self._rows) * self._lines
+
+    @property
+    def lines(self) -> list[str]:
+        """The thread's own, counted from `first`."""
+        return [f"{row} * {self._lines} + {line}" for row in self._rows for line in range(self._lines)]
+
+    def zero_unless(self, wanted: list[str]) -> None:
+        """`wanted` has a condition for each of `lines`."""
+        self._wanted = wanted
 
     def column(self, step: str) -> str:
         return f"({step}) * {self._across} + i32({self._column})"
@@ -35,7 +45,8 @@ class Filler:
         return f"{stage} + fc::swizzled({row} * {self._lines} + {line}, {first})"
 
     def copy(self, scope: Scope, step: str, stage: str) -> None:
-        self.patches.copy(scope, self.column(step), [self._place(stage, row) for row in self._rows], self._conditions)
+        places = [self._place(stage, row) for row in self._rows]
+        self.patches.copy(scope, self.column(step), places, self._conditions, self._wanted)
 
     def write(self, scope: Scope, step: str, stage: str, registers: Registers) -> None:
         lines = self.patches.words(scope, self.column(step), registers, self._may_end)
@@ -43,4 +54,5 @@ class Filler:
             row, line = divmod(number, self._lines)
             for vector in range(len(words) // 4):
                 place, own = self._place(stage, self._rows[row], line, vector), words[4 * vector : 4 * vector + 4]
+                own = [f"{self._wanted[number]} ? ({word}) : 0u" for word in own] if self._wanted[number] else own
                 scope.emit(f"fc::write_vector({place}, {', '.join(own)});", self._conditions[row])

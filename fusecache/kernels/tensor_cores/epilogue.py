@@ -5,7 +5,7 @@ A warp has blocks of 16 rows. In each, a thread has two rows that are 8 apart, a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from fusecache.codegen.context import identifier
@@ -13,8 +13,8 @@ from fusecache.codegen.loops import elements_along
 from fusecache.codegen.scope import Code, Scope
 from fusecache.codegen.sweep import Chunks, Sweep
 from fusecache.ir.dag import postorder
-from fusecache.lower.nests import Nest
-from fusecache.lower.values import Dot, Load, Store, Value, variable_of
+from fusecache.ir.expr import Expr
+from fusecache.lower.values import Load, Store, Value, extent_of, variable_of
 
 SLAB = 64  # the most columns that are computed together
 
@@ -22,6 +22,7 @@ SLAB = 64  # the most columns that are computed together
 class Fragments(NamedTuple):
     """A thread's `acc[block][product * width / 2 + 4 * (column / 8) + 2 * half + column % 2]`."""
 
+    axes: Sequence[Expr]  # of the rows and of the columns
     row: str  # the warp's first
     column: str
     blocks: int
@@ -36,10 +37,13 @@ Sender = Callable[[Scope, str, str, str], None]
 
 
 class Epilogue:
-    def __init__(self, scope: Scope, nest: Nest, fragments: Fragments, pairs: bool) -> None:
-        """Without `pairs` it takes one element at a time, and so any width and alignment."""
-        self._scope, self._nest, self._fragments, self._pairs = scope, nest, fragments, pairs
-        _, self._m, self._n = nest.dots[0].index
+    def __init__(
+        self, scope: Scope, stores: Sequence[Store], sums: Sequence[Value], fragments: Fragments, pairs: bool
+    ) -> None:
+        """`sums` are in the accumulators. Without `pairs` it takes single elements, and so any width and alignment."""
+        self._scope, self._stores, self._sums, self._fragments, self._pairs = scope, stores, sums, fragments, pairs
+        self._m, self._n = fragments.axes
+        self.by_row: dict[Value, str] = {}  # what else is in registers, as text in `half`
         self._early: dict[Value, Code] = {}
         self._slab_width = next(size for size in (SLAB, 48, 32, 16, 8) if fragments.width % size == 0)
         self._chunk_width = 8 if pairs else 4  # the columns of a warp for each vector of a thread
@@ -47,7 +51,7 @@ class Epilogue:
     def _sweep(self, scope: Scope, first: str, width: int, held: dict[Value, Code]) -> Sweep:
         context = scope.context
         position = f"{first} + {'u * 8' if self._pairs else 'u / 2 * 8 + u % 2'} + threadIdx.x % 4 * 2"
-        end = self._fragments.last or context.size(self._nest.shape[2], "columns")
+        end = self._fragments.last or context.size(extent_of(self._n), "columns")
         chunks = Chunks(variable_of(self._n), width // self._chunk_width, position, end)
         sweep = Sweep(scope, chunks, elements_along(context, self._n, 2 if self._pairs else 1), held)
         sweep.skips = False
@@ -55,7 +59,7 @@ class Epilogue:
 
     def fetch_early(self, registers: int) -> None:
         """Starts the loads that all rows share, such as a bias, if they fit in so many registers."""
-        width, values = self._fragments.width, postorder(self._nest.stores, lambda value: isinstance(value, Dot))
+        width, values = self._fragments.width, postorder(self._stores, self._sums.__contains__)
         loads = [
             one for one in values if isinstance(one, Load) and self._n.atom in one.axes and self._m.atom not in one.axes
         ]
@@ -73,9 +77,9 @@ class Epilogue:
             "u * 4 + half * 2 + l" if self._pairs else "u / 2 * 4 + half * 2 + u % 2"
         )
         held = dict(self._early)
-        for number, dot in enumerate(self._nest.dots):
+        for number, value in enumerate(self._sums):
             start = f"{number * fragments.width // 2} + " if number else ""
-            held[dot] = Code(f"acc[piece][{start}{element}]")
+            held[value] = Code(f"acc[piece][{start}{element}]")
         with (
             scope.unrolled("piece", fragments.blocks) as piece,
             piece.unrolled("slab", fragments.width // width) as slab,
@@ -88,10 +92,11 @@ class Epilogue:
             for name in names.values():
                 slab.emit(f"f32 {name}[2][{width // 8}][2];")
             half = slab.child({variable_of(self._m): "m"}, f"m < {fragments.end}")
+            half.known |= {value: Code(text) for value, text in self.by_row.items()}
             with slab.unrolled("half", 2, half):
                 half.emit(f"const {type} m = {row} + half * 8 + threadIdx.x % 32 / 4;")
                 slot = "[u][l]" if self._pairs else "[u / 2][u % 2]"
                 into = {store: f"{name}[half]{slot} =" for store, name in names.items()}
-                self._sweep(half, column, width, held).store(dict.fromkeys(self._nest.stores, 1), into=into)
+                self._sweep(half, column, width, held).store(dict.fromkeys(self._stores, 1), into=into)
             for store, name in names.items():
                 senders[store](slab, name, row, column)

@@ -1,0 +1,1 @@
+"""What the families that use tensor cores share: how operands reach them, and how results leave. It is no family."""
