@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from fusecache.ir.attention import Attention
 from fusecache.ir.dag import postorder
 from fusecache.ir.graph import Product
 from fusecache.runtime import Kernel
@@ -71,7 +72,7 @@ class Rotation:
         written = sum(tensor.nbytes for tensor in trial.new_outputs().values())
         touched = sum(traffic(trial.case, trial.sizes))
         self.is_small = touched < _SMALL_BYTES and not is_cold
-        self.rests = any(isinstance(node, Product) for node in postorder(trial.case.program.roots()))
+        self.rests = any(isinstance(node, (Product, Attention)) for node in postorder(trial.case.program.roots()))
         if self.is_small:
             self.inputs, self._outputs = [trial.copy_of_inputs()] * _SMALL_CALLS, [trial.new_outputs()] * _SMALL_CALLS
             return

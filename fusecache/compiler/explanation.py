@@ -126,6 +126,7 @@ def _loops(nest: Nest, sizes: _Sizes) -> str:
     if one := nest.collective:
         work.append(f"{one.method.form} {one.method.kind} of {sizes.one(one.length)}".strip())
     work += [f"a matrix product with K = {sizes.one(extent_of(dot.axis))}" for dot in nest.dots]
+    work += [f"attention of length {sizes.one(extent_of(one.binds.key))}" for one in nest.attends[:1]]
     return f"for each of {shape}, {', then '.join(work) or 'pointwise'}"
 
 

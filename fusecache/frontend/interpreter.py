@@ -560,21 +560,21 @@ class Interpreter:
                 raise Problem(f"this function of math takes {wanted} number(s)", "for a tensor, use torch's")
             keeps_kind = callee.operator in ("pow", "abs")
             return arithmetic(callee.operator, *(arithmetic("float", arg) if keeps_kind else arg for arg in args))
+        if isinstance(callee, functools.partial) and not kwargs:  # an op has made it from the body's functions
+            return callee(*args)
         if not isinstance(callee, names.Method):
             raise Problem(f"cannot call {describe(callee)}", unknown.LAYER_HINT if isinstance(callee, Tensor) else "")
-        if "fn" in kwargs:
-            kwargs = {**kwargs, "fn": self._callback(kwargs["fn"])}
-        elif args and next(iter(callee.function.signature.parameters), "") == "fn":
-            args = (self._callback(args[0]), *args[1:])
+        if callee.function.takes_functions:
+            args, kwargs = tuple(map(self._callback, args)), {key: self._callback(one) for key, one in kwargs.items()}
         return callee.call(args, kwargs)
 
     def _callback(self, function: Any) -> Any:
-        """A function of the body as an op can call it, on two items."""
+        """A function of the body as an op can call it. Anything else stays as it is."""
 
         def call(*items: Any) -> Any:
             writes, result = trace.current().writes, self._call(function, items, {})
             if trace.current().writes != writes:
-                raise Problem("an operator cannot write in place", "return the new value")
+                raise Problem("a function that an op calls cannot write in place", "return the new value")
             return containers.frozen(self, result)
 
         return call if isinstance(function, (LocalFunction, names.Method)) else function

@@ -14,7 +14,7 @@ _NAMES = """
     modified_bessel_i1 modified_bessel_k0 modified_bessel_k1 module_load mtia multi_dot multi_head_attention_forward
     multinomial native_channel_shuffle nonzero normal numpy orgqr ormqr pca_lowrank pin_memory pinv pinverse poisson
     polar polygamma qr qscheme rand_like randint_like randn_like random record_stream retain_grad rfft rfft2 rfftn
-    scaled_dot_product_attention scaled_modified_bessel_k0 scaled_modified_bessel_k1 shifted_chebyshev_polynomial_t
+    scaled_modified_bessel_k0 scaled_modified_bessel_k1 shifted_chebyshev_polynomial_t
     shifted_chebyshev_polynomial_u shifted_chebyshev_polynomial_v shifted_chebyshev_polynomial_w slogdet smm solve
     solve_ex solve_triangular spherical_bessel_j0 sspaddmm stft stride svd svd_lowrank svdvals tensorinv tensorsolve
     to_dense tolist triangular_solve triplet_margin_with_distance_loss uniform unique unique_consecutive unravel_index

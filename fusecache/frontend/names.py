@@ -68,7 +68,7 @@ MODULES = ("torch", "F", "nn", "math", "self")
 _TENSOR_FIELDS = ("shape", "dtype", "ndim", "device", "data", "T", "mT", "H", "mH", "real")
 _CONSTANTS = {"inf": math.inf, "nan": math.nan, "pi": math.pi, "e": math.e}
 _GLOBALS = {name: Module(name) for name in MODULES} | {"self": SELF, "inf": math.inf, "nan": math.nan, "pi": math.pi}
-_SUBMODULES = ("nn", "functional", "special", "linalg", "masked", "jit", "compiler")
+_SUBMODULES = ("nn", "functional", "special", "linalg", "masked", "jit", "compiler", "attention", "varlen")
 _MATH = ("sqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "tanh", "erf", "floor", "ceil")
 _MATH_FUNCTIONS = {name: name for name in _MATH if name in OPERATORS} | {"pow": "pow", "fabs": "abs"}
 
@@ -116,7 +116,7 @@ def _module_attribute(module: Module, name: str) -> Any:
         if name not in _MATH_FUNCTIONS:
             raise Problem(f"math.{name} is not supported", f"there are {', '.join(_MATH_FUNCTIONS)}")
         return MathFunction(_MATH_FUNCTIONS[name])
-    if name in _SUBMODULES:
+    if name in _SUBMODULES or (module.name, name) == ("attention", "flex_attention"):
         return Module("F" if name == "functional" else name)
     if name in ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d"):
         return name

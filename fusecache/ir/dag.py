@@ -82,7 +82,11 @@ def _key(value: Any) -> str:
 T = TypeVar("T", bound=Term)
 
 
-def postorder(roots: Iterable[T], stop: Callable[[T], bool] = lambda term: False) -> list[T]:
+def postorder(
+    roots: Iterable[T],
+    stop: Callable[[T], bool] = lambda term: False,
+    inputs: Callable[[T], Sequence[T]] | None = None,
+) -> list[T]:
     """Each term once, after its inputs. The inputs of a term that `stop` accepts are left out."""
     order: list[T] = []
     seen: set[str] = set()
@@ -95,5 +99,6 @@ def postorder(roots: Iterable[T], stop: Callable[[T], bool] = lambda term: False
             seen.add(term.digest)
             pending.append((term, True))
             if not stop(term):
-                pending += [(source, False) for source in reversed(term.inputs()) if source.digest not in seen]
+                sources = inputs(term) if inputs else term.inputs()
+                pending += [(source, False) for source in reversed(sources) if source.digest not in seen]
     return order

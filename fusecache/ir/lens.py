@@ -18,11 +18,14 @@ def coordinates(shape: Shape, prefix: str = "@") -> tuple[Expr, ...]:
 
 
 def at(expressions: Sequence[Expr], index: Sequence[Expr], looked_up: Sequence[Expr] = ()) -> tuple[Expr, ...]:
-    """Fills in the placeholders: `@n` with `index[n]`, and `#n`, an index read from a tensor, with `looked_up[n]`."""
+    """Fills in the placeholders: `@n` with `index[n]`, and `#n`, an index read from a tensor, with `looked_up[n]`.
+
+    Without `looked_up`, those stay.
+    """
     values: dict[Var, Expr] = {}
     for expression in expressions:
         for variable in expression.variables:
-            if variable.name[0] in "@#":
+            if variable.name[0] == "@" or (variable.name[0] == "#" and looked_up):
                 values[variable] = (index if variable.name[0] == "@" else looked_up)[int(variable.name[1:])]
     return tuple(expression.substitute(values) for expression in expressions)
 

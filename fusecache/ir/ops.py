@@ -84,6 +84,8 @@ _ROWS = [
     Op("cast", 1, "own", "fc::cast<{type}>({0})", 1, steps=True),
     # exp for an operand that is at most about 0, where the hardware's approximation is off by under 3e-7.
     Op("exp_of_negative", 1, "own", "fc::exp_of_negative({0})", 4, torch="exp", costly=True),
+    # The hardware's tanh, which is off by up to 2^-11 of its result.
+    Op("tanh_approx", 1, "own", "fc::tanh_approx({0})", 4200, torch="tanh"),
     # An i32 that orders as its f32 does, with NaN on top, and back: integer atomics can then find a maximum.
     Op("to_ordered", 1, "own", "fc::to_ordered({0})"),
     Op("from_ordered", 1, "own", "fc::from_ordered({0})"),

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from fusecache import codegen
 
-from . import gemm, histogram, pointwise, reduction, scan, search, sort, tile
+from . import attention, gemm, histogram, pointwise, reduction, scan, search, sort, tile
 from .family import Family
 
 # A segment goes to the first that accepts it.
 FAMILIES: tuple[Family, ...] = (
+    attention.Attention(),
     gemm.Gemm(),
     scan.Scan(),
     sort.Sort(),

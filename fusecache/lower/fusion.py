@@ -27,6 +27,9 @@ def fuse(nests: Sequence[Nest]) -> list[Nest]:
 
 
 def _outputs_within(guest: Nest, host: Nest) -> tuple[Output, ...] | None:
+    if host.attends or guest.attends:
+        works = [{one.work for one in nest.attends} for nest in (host, guest)]
+        return guest.outputs if works[0] == works[1] else None
     if host.dots or guest.dots:
         fewer, more = sorted((set(host.dots), set(guest.dots)), key=len)
         return guest.outputs if fewer and fewer <= more else None

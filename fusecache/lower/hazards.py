@@ -33,7 +33,9 @@ def clashes(read: Read, nest: Nest, output: Output) -> bool:
         return True
     if disjoint(load.index, store.index):
         return False
-    if nest is not read.nest or store.scatters or load in values_of(nest.dots, Load):
+    if nest is not read.nest or store.scatters or load in values_of([*nest.dots, *nest.attends], Load):
+        return True
+    if nest.attends and load.axes != store.axes:
         return True
     if read.in_reduction:
         row = row_axis(nest.rows).atom

@@ -31,6 +31,7 @@ from .cost import CLEAR_GAIN, Sizes, Threads, Work, large_call, step_of, work_of
 from .pieces import Piece
 from .tiling import Tiling, best_tiling
 from .values import (
+    Attend,
     Dot,
     GroupReduction,
     Load,
@@ -109,8 +110,13 @@ class Nest(NamedTuple):
         return values_of(self.stores, Dot)
 
     @property
+    def attends(self) -> list[Attend]:
+        """The fields of the attention that the stores are the epilogue of. Its axes are then that one's."""
+        return values_of(self.stores, Attend)
+
+    @property
     def runs_alone(self) -> bool:
-        return bool(self.collective or self.dots)
+        return bool(self.collective or self.dots or self.attends)
 
     def reduction_rounds(self) -> list[list[Reduction]]:
         """The reductions, in rounds that each need only the results of earlier ones."""

@@ -16,7 +16,20 @@ from .collective import collectives_in
 from .cost import WIDEST_HALO, neighbourhoods, spread_along
 from .matrices import runs_along, strides_along
 from .pull import Puller, fill_in
-from .values import Compute, Dot, Indexed, Load, Reduction, Store, Test, extent_of, substitute, values_of, variable_of
+from .values import (
+    Attend,
+    Compute,
+    Dot,
+    Indexed,
+    Load,
+    Reduction,
+    Store,
+    Test,
+    extent_of,
+    substitute,
+    values_of,
+    variable_of,
+)
 
 _MAX_PIECES = 16
 LONGEST_UNROLLED = 4
@@ -94,7 +107,7 @@ def _unrolled(piece: Piece, room: int) -> list[Piece]:
     The pieces fuse again, and their accesses interleave as whole vectors. Where all tensors have the dim alike, it
     merges with its neighbour anyway.
     """
-    if len(piece.axes) < 2 or piece.store.reached(Dot):
+    if len(piece.axes) < 2 or _is_an_epilogue(piece):
         return []
     if collectives_in([piece.store]):
         return []
@@ -108,6 +121,10 @@ def _unrolled(piece: Piece, room: int) -> list[Piece]:
         if (is_innermost and is_apart) or _is_a_phase(one, accesses):
             return [piece.replaced(one, (), lift(step)) for step in range(count)]
     return []
+
+
+def _is_an_epilogue(piece: Piece) -> bool:
+    return bool(piece.store.reached(Dot) or piece.store.reached(Attend))
 
 
 def _ends_with(access: Load | Store, one: Expr) -> bool:
@@ -148,7 +165,7 @@ def _cut_in_two(piece: Piece) -> list[Piece]:
 def _cuts(piece: Piece) -> dict[Expr, list[Expr]]:
     """The bounds that each axis is tested against."""
     found: dict[Expr, list[Expr]] = {}
-    beside_products = postorder([piece.store], lambda value: isinstance(value, Dot))
+    beside_products = postorder([piece.store], lambda value: isinstance(value, (Dot, Attend)))
     for test in (value for value in beside_products if isinstance(value, Test)):
         terms = test.index[0].by_varying_part()
         offset = terms.pop((), lift(0))
@@ -168,7 +185,7 @@ def _cuts(piece: Piece) -> dict[Expr, list[Expr]]:
 def _has_narrow_sections(piece: Piece, whole: Expr, cuts: list[Expr]) -> bool:
     """Whether it has several, of whole vectors. Apart, they would each use a fraction of their cache lines."""
     bounds = sorted({one.constant or -1 for one in (*cuts, extent_of(whole))})
-    if len(bounds) < 3 or any(bound % _VECTOR for bound in bounds) or piece.store.reached(Dot):
+    if len(bounds) < 3 or any(bound % _VECTOR for bound in bounds) or _is_an_epilogue(piece):
         return False
     narrowest = min(end - start for start, end in zip([0, *bounds], bounds))
     return runs_along(piece.store, whole) and narrowest * piece.store.buffer.dtype.size < _NARROW_BYTES

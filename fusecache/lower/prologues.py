@@ -15,6 +15,7 @@ from typing import NamedTuple
 from fusecache.core.dtypes import F8E5M2
 from fusecache.core.formula import Formula
 from fusecache.ir import graph
+from fusecache.ir.attention import Attention
 from fusecache.ir.dag import postorder
 from fusecache.ir.expr import product
 from fusecache.ir.graph import Buffer, Node, Product
@@ -25,8 +26,8 @@ from .collective import along
 from .cost import CLEAR_GAIN, instructions_of, large_call
 from .matrices import is_matrix
 from .patches import Packing, packing_of
-from .pull import Puller
-from .stages import is_in_memory, is_loop
+from .pull import Puller, is_loop
+from .stages import is_in_memory
 from .values import MustStore
 
 _MOST_INSTRUCTIONS = 12  # for each element, of work that saves no memory
@@ -48,7 +49,8 @@ class Prologue(NamedTuple):
 
 def prologues(program: Program, repacks: bool, saves_passes: bool) -> dict[Node, Prologue]:
     """By operand. With `repacks`, what is gathered or windowed is first copied into rows that run along K."""
-    found = {operand: prologue_of(operand, repacks) for node in _products(program) for operand in node.operands}
+    readers = (node for node in postorder(program.roots()) if isinstance(node, (Product, Attention)))
+    found = {operand: prologue_of(operand, repacks) for node in readers for operand in node.operands}
     return {node: one for node, one in found.items() if one and (saves_passes or one.gain is not Gain.SAVES_A_PASS)}
 
 

@@ -10,16 +10,19 @@ from typing import NamedTuple
 from fusecache.core.dtypes import BOOL
 from fusecache.ir import graph, lens
 from fusecache.ir.algorithms import Algorithm
+from fusecache.ir.attention import Attention, Scores
 from fusecache.ir.dag import postorder
 from fusecache.ir.expr import ZERO, Expr, Var, axis, delinearize, lift, linearize, never_negative, product
 from fusecache.ir.graph import Buffer, Node
 from fusecache.ir.ops import MONOIDS
 
+from .attention_axes import axes_of, places_in
 from .collective import Collective, along
-from .matrices import is_matrix
+from .matrices import is_matrix, runs_along
 from .values import (
     FALSE,
     TRUE,
+    Attend,
     Compute,
     Dot,
     Literal,
@@ -29,6 +32,7 @@ from .values import (
     Position,
     Random,
     Reduction,
+    Score,
     Value,
     looked_up,
     simplified,
@@ -78,7 +82,8 @@ def innermost_dim(node: Node) -> int | None:
             innermost[one] = None  # a broadcast, or a part
         elif isinstance(one, graph.View) and (dim := innermost[one.args[0]]) is not None:
             steps, own = one.index[dim].by_varying_part(), lens.coordinates(one.shape)
-            innermost[one] = next((at for at, place in enumerate(own) if steps.get((place.atom,)) == 1), last)
+            along_it = (at for at, place in enumerate(own) if place.atom and steps.get((place.atom,)) == 1)
+            innermost[one] = next(along_it, last)
         else:
             innermost[one] = last
     return last if innermost[node] is None else innermost[node]
@@ -100,6 +105,13 @@ def is_unrolled(node: graph.Reduce) -> bool:
         return extent is not None and extent <= 1
     sides = [node.args[0].shape[dim].constant or 0 for dim in node.dims if node.args[0].shape[dim] != 1]
     return extent <= _MAX_UNROLLED or (len(sides) > 1 and max(sides) <= WIDEST_WINDOW and extent <= _LARGEST_WINDOW)
+
+
+def is_loop(node: Node) -> bool:
+    """Whether the node's elements come out of a loop of their own."""
+    if isinstance(node, graph.Reduce):
+        return not is_unrolled(node)
+    return isinstance(node, (graph.Product, graph.Scatter, Algorithm, Attention))
 
 
 def compute(op: str, *args: Value) -> Value:
@@ -170,6 +182,10 @@ class Puller:
             return (yield from self._reduction(node, request))
         if isinstance(node, graph.Product):
             return (yield from self._product(node, request))
+        if isinstance(node, Attention):
+            return (yield from self._attention(node, request))
+        if isinstance(node, Scores):
+            return Score(node.dtype, (), place)
         if isinstance(node, Algorithm):
             return (yield from self._algorithm(node, request))
         if isinstance(node, graph.Scatter):
@@ -242,6 +258,26 @@ class Puller:
             args.append((yield Request(node.ends, group, ())))
         result: Value = Dot(node.dtype, tuple(args), (*group, m) if group else (), position, node.is_fp8)
         return result if has_blocks else functools.reduce(functools.partial(compute, "mul"), factors, result)
+
+    def _attention(self, node: Attention, request: Request) -> Pulling:
+        self._places[node] += 1
+        if request.guards or self._places[node] > _MAX_PLACES_OF_A_REDUCTION:
+            raise MustStore({node: "it is not read in the order in which it is made"})
+        read = postorder(node.args[3:], lambda one: one in self._stored or is_loop(one))
+        if loops := [one for one in read if is_loop(one) and one not in self._stored]:
+            raise MustStore(dict.fromkeys(loops, "attention's score or mask uses it"))
+        axes = axes_of(node, f"k{node.sibling('out').digest[:10]}")
+        self.origins[axes.key] = node
+        _, query, shared = places_in(node, axes)
+        args, lines = [], (query, (*shared, axes.key), (*shared, axes.key))
+        for own, line, position in zip(node.operands, lines, (axes.depth, axes.depth, axes.column)):
+            operand = self._operands[own] if self._operands.get(own) in self._prologues else own
+            args.append(value := (yield from self._operand(operand, line, position)))
+            is_across = isinstance(value, Load) and not value.inputs() and not runs_along(value, position)
+            if is_across and graph.storage_dtype(own).size == 2 and own.shape[-1] != 1 and own not in self._stored:
+                raise MustStore({own: "attention needs each head's elements side by side"})
+        args += yield from _each(node.args[3:], (*query, axes.key), ())
+        return Attend(node.dtype, tuple(args), request.place, node.field, axes, node.parts or lift(1))
 
     def _operand(self, node: Node, line: tuple[Expr, ...], position: Expr) -> Pulling:
         if node not in self._prologues:

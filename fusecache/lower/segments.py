@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol
 
 from fusecache.core.dtypes import I32
 from fusecache.ir import graph
+from fusecache.ir.attention import Attention
 from fusecache.ir.dag import postorder
 from fusecache.ir.expr import Expr, product
 from fusecache.ir.graph import Buffer, Node
@@ -35,6 +36,7 @@ from .values import Load, MustStore, values_of
 
 _MAX_READS = 64
 _MAX_NESTS_IN_A_LAUNCH = 8
+_SOURCES = (graph.Input, graph.Iota, graph.Uniform, graph.Reduce, graph.Scatter, graph.Product, Attention)
 
 
 class Fill(NamedTuple):
@@ -137,9 +139,10 @@ class _Segmenter:
         self._store({one.copy: "tensor cores need its rows aligned" for one in repacked.values()}, is_padded=True)
         for prologue in fused.values():
             self._store(prologue.stored)
-        self._store(_crowded_nodes(program))
         self._stages = stages_of(program)
-        self._store(worth_storing(program, self._stages))
+        inner = {one for node in self._stages if isinstance(node, Attention) for one in node.inner}
+        for reasons in (_crowded_nodes(program), worth_storing(program, self._stages)):
+            self._store({node: reason for node, reason in reasons.items() if node not in inner})
 
     def run(self) -> Segmentation:
         while True:
@@ -339,7 +342,7 @@ def _crowded_nodes(program: Program) -> dict[Node, str]:
         if isinstance(node, graph.Reduce) and is_unrolled(node):
             steps = range(reduced_extent(node).constant or 0)
             reads = frozenset(_Read((read, step), read.is_broadcast) for read in reads for step in steps)
-        elif isinstance(node, (graph.Input, graph.Iota, graph.Uniform, graph.Reduce, graph.Scatter, graph.Product)):
+        elif isinstance(node, _SOURCES):
             reads = frozenset([_Read(node)])
         elif isinstance(node, graph.View) and node.args[0].shape:
             stretches = _broadcasts(node)

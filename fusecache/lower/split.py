@@ -15,6 +15,7 @@ from fusecache.ir.expr import Expr, axis, ceil_div, delinearize, divisions, lift
 from fusecache.ir.graph import Node, Reduce
 from fusecache.ir.lens import coordinates
 from fusecache.ir.program import Program
+from fusecache.ir.written_out import as_attention
 
 from .carry import carried
 from .cost import blocks_to_saturate
@@ -23,6 +24,7 @@ from .pieces import LONGEST_UNROLLED
 from .prologues import where_prologues_save_passes
 from .pull import Puller, is_along_rows, is_unrolled, reduced_dims, reduced_extent
 from .split_k import split_k
+from .split_keys import split_keys
 from .thin_products import as_sum
 from .values import Load, MustStore, values_of
 
@@ -36,6 +38,8 @@ LONGEST_RESIDENT_COLUMN = 1024
 # With a block for each row, so many keep memory busy, and a last wave that is not full costs little.
 _ENOUGH_ROWS = 4 * blocks_to_saturate(16 << 10)
 
+FUSED_ATTENTION = "attention fused"
+
 Kind = tuple[Expr, Expr, bool]
 
 
@@ -47,6 +51,7 @@ class Strategy(NamedTuple):
     is_rare: bool = False  # only for a few rows of enormous length
     repacks: bool = False  # matrix products read aligned copies of their operands
     is_shortcut: bool = False  # it has code for aligned tensors alone, and leaves the others to a later strategy
+    serves_many_sizes: bool = False  # of a shortcut: it needs code for more than one kind of size
     saves_passes: bool = False  # products compute even the operands that are as large as what they are made from
 
 
@@ -55,15 +60,38 @@ def strategies(program: Program, ordered: bool = False, keeps_products: bool = F
 
     With `ordered` there is one, since each adds in an order of its own. `keeps_products` is for a spec that pins knobs.
     """
-    program = program if keeps_products else program.rewritten(as_sum)
-    program = program.rewritten(functools.partial(_by_rows, swept=_swept_by_rows(program)))
     if ordered:
-        return [Strategy("", (), program, frozenset())]
+        return [Strategy("", (), _prepared(program, keeps_products), frozenset())]
+    fused = program if keeps_products else program.rewritten(lambda node: as_attention(node) or node)
+    own = _of_program(_prepared(program, keeps_products), keeps_products)
+    if fused.roots() != program.roots():  # what tensor cores cannot read in place still runs as it was written
+        usual = (one for one in _of_program(_prepared(fused, False), False) if not one.is_rare)
+        own[:0] = (_as_shortcut(one, FUSED_ATTENTION) for one in usual)
     return [
-        one
-        for one in (*_for_special_sizes(program, keeps_products), *_for_any_size(program))
-        if all(map(_may_hold, one.guards))
+        one for strategy in own for one in (*_with_keys_split(strategy), strategy) if all(map(_may_hold, one.guards))
     ]
+
+
+def _prepared(program: Program, keeps_products: bool) -> Program:
+    program = program if keeps_products else program.rewritten(as_sum)
+    return program.rewritten(functools.partial(_by_rows, swept=_swept_by_rows(program)))
+
+
+def _of_program(program: Program, keeps_products: bool) -> list[Strategy]:
+    return [*_for_special_sizes(program, keeps_products), *_for_any_size(program)]
+
+
+def _as_shortcut(strategy: Strategy, label: str) -> Strategy:
+    label = ", ".join(filter(None, (label, strategy.label)))
+    return strategy._replace(label=label, is_shortcut=True, serves_many_sizes=True)
+
+
+def _with_keys_split(strategy: Strategy) -> Iterator[Strategy]:
+    if not strategy.finishing and (split := split_keys(strategy.program)):
+        program, guards = split
+        yield _as_shortcut(strategy, "keys split over the grid")._replace(
+            program=program, guards=(*guards, *strategy.guards)
+        )
 
 
 def _may_hold(guard: Formula) -> bool:
@@ -77,7 +105,7 @@ def _for_special_sizes(program: Program, keeps_products: bool) -> Iterator[Strat
     whole = tuple(("not", test) for test in dict.fromkeys(starved.values()))
     if not keeps_products and (short := where_prologues_save_passes(program)):
         label = "operands computed in the product"
-        yield Strategy(label, (*short, *whole), program, frozenset(), is_shortcut=True, saves_passes=True)
+        yield _as_shortcut(Strategy("", (*short, *whole), program, frozenset(), saves_passes=True), label)
     if broken := _with_broken_runs(program):
         guards = [guard for node in broken for guard in _suits_columns(node)]
         guards += [("not", test) for node, test in starved.items() if node not in broken]

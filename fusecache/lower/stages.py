@@ -13,6 +13,7 @@ from typing import NamedTuple
 from fusecache.core.chips import H100
 from fusecache.ir import graph
 from fusecache.ir.algorithms import Algorithm
+from fusecache.ir.attention import Attention
 from fusecache.ir.dag import postorder
 from fusecache.ir.expr import Shape, product
 from fusecache.ir.graph import Node
@@ -22,7 +23,7 @@ from fusecache.ir.program import Program
 from .cost import CLEAR_GAIN, RANDOM_INSTRUCTIONS, Work, instructions_of, large_call
 from .nests import GROUP_SIZES
 from .pieces import LONGEST_UNROLLED
-from .pull import is_along_rows, is_unrolled, reduced_extent
+from .pull import is_along_rows, is_loop, reduced_extent
 
 # Later launches are better served by storing a later value, so only so many count for this one.
 _HORIZON = 3
@@ -35,13 +36,6 @@ class Stage(NamedTuple):
     loops: frozenset[object] = frozenset()  # the reductions, products and algorithms that its launch runs already
 
 
-def is_loop(node: Node) -> bool:
-    """Whether the node's elements come out of a loop of their own."""
-    if isinstance(node, graph.Reduce):
-        return not is_unrolled(node)
-    return isinstance(node, (graph.Product, graph.Scatter, Algorithm))
-
-
 def stages_of(program: Program) -> dict[Node, Stage]:
     stages: dict[Node, Stage] = {}
     for node in postorder(program.roots()):
@@ -49,6 +43,10 @@ def stages_of(program: Program) -> dict[Node, Stage]:
         loops = frozenset[object]().union(*(stages[arg].loops for arg in node.args if stages[arg].number == number))
         if isinstance(node, graph.Product):
             stage = Stage(max(stages[arg].number + (not is_in_memory(arg)) for arg in node.args), frozenset([node]))
+        elif isinstance(node, Attention):
+            number = max(stages[arg].number + (not is_in_memory(arg)) for arg in node.operands)
+            number = max(number, *(stages[arg].number + bool(stages[arg].loops) for arg in node.args[3:]))
+            stage = Stage(number, frozenset([node.sibling("out")]))
         elif isinstance(node, graph.Scatter):
             stage = Stage(number + 1)
         elif isinstance(node, Algorithm):
@@ -82,7 +80,7 @@ def worth_storing(program: Program, stages: dict[Node, Stage]) -> dict[Node, str
     for node in reversed(nodes):
         for arg in node.args:
             users[arg].add(node)
-            if isinstance(node, (graph.Product, graph.Scatter)):
+            if isinstance(node, (graph.Product, graph.Scatter)) or _is_attended(node, arg):
                 launches[arg].add(stages[node].number - 1)
             else:
                 launches[arg] |= {stages[node].number} if is_loop(node) else launches[node]
@@ -100,6 +98,10 @@ def worth_storing(program: Program, stages: dict[Node, Stage]) -> dict[Node, str
         ):
             stored[node] = "a later launch needs it, and would read more to compute it from a scan's results"
     return stored | _costly_row_values(nodes, stages, launches, stored)
+
+
+def _is_attended(node: Node, arg: Node) -> bool:
+    return isinstance(node, Attention) and arg in node.operands
 
 
 def _costly_row_values(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from fusecache.core.dtypes import BOOL, DType
 from fusecache.core.formula import Formula
@@ -52,6 +52,8 @@ class Value(Term):
     def axes(self) -> frozenset[Var]:
         """The axes that this value changes along."""
         own = frozenset(variable for variable in self._variables() if variable.source is None)
+        if isinstance(self, Attend):
+            return own.union(*(variable.source.axes for variable in self._variables() if variable.source))
         free = own.union(*(source.axes for source in self.inputs()))
         return free - self.axis.variables if isinstance(self, (Reduction, Dot)) else free
 
@@ -163,6 +165,41 @@ class Dot(Indexed):
     @property
     def end(self) -> Value | None:
         return self.args[-1] if len(self.args) % 2 else None
+
+
+class AttentionAxes(NamedTuple):
+    """Each is an axis even where its extent is 1."""
+
+    batch: Expr  # over the batch dims, the heads of K and V, and last the parts
+    row: Expr  # over the queries, and last the heads that share their keys
+    key: Expr
+    depth: Expr  # along a query and a key
+    column: Expr  # along a value
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Attend(Indexed):
+    """An element of a field of `ir.attention.Attention`, whose arguments it has along the axes that it binds.
+
+    In a nest those are the nest's own axes, and its index is `(batch, row, column)`, or for "lse" `(batch, row)`.
+    """
+
+    tag = "Attend"
+    field: str
+    binds: AttentionAxes
+    parts: Expr
+
+    @property
+    def work(self) -> object:
+        """What its fields have in common."""
+        return self.args, self.binds, self.parts
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Score(Indexed):
+    """The product of the query and the key at this index, within an `Attend`."""
+
+    tag = "Score"
 
 
 @dataclass(frozen=True, eq=False, repr=False)

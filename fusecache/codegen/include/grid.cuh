@@ -48,6 +48,7 @@ FC_FUNCTION u32 opaque(u32 word) {
 }
 
 FC_FUNCTION u32 byte_of(u32 word, int position) { return __byte_perm(word, 0, 0x4440 + position); }
+FC_FUNCTION int lowest_one(u32 word) { return __ffs(word) - 1; }
 FC_FUNCTION int count_ones(u32 word) { return __popc(word); }
 FC_FUNCTION void add_shared(u32* address, u32 value) { atomicAdd(address, value); }
 FC_FUNCTION u32 fetch_add_shared(u32* address, u32 value) { return atomicAdd(address, value); }

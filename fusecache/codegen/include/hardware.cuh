@@ -205,6 +205,11 @@ FC_FUNCTION f32 reciprocal_approx(f32 x) {
   return x;
 }
 
+FC_FUNCTION f32 tanh_approx(f32 x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Within 2 ulps over the whole range.
 FC_FUNCTION f32 divide_approx(f32 a, f32 b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -1,4 +1,4 @@
-// The GPU's own instructions that only matrix products use. The emulator puts a twin in place of this file.
+// The GPU's own instructions that only matrix products and attention use. The emulator puts a twin in place of this file.
 // Shared memory goes by its 32-bit addresses here.
 #pragma once
 
@@ -207,9 +207,12 @@ template <int Pending> FC_FUNCTION void wgmma_wait_group() { asm volatile("wgmma
 // Keeps the compiler from reading an accumulator before the wait for its wgmma.
 FC_FUNCTION void fence_operand(f32& value) { asm volatile("" : "+f"(value) :: "memory"); }
 FC_FUNCTION void fence_operand(i32& value) { asm volatile("" : "+r"(value) :: "memory"); }
+FC_FUNCTION void fence_operand(u32& value) { asm volatile("" : "+r"(value) :: "memory"); }
 
 // The matrix descriptor of a wgmma operand: lines of 128 swizzled bytes, in groups of 8, and transposed in panels of 64.
-FC_FUNCTION u64 smem_descriptor(u32 address) { return u64(1) << 62 | u64(1024 >> 4) << 32 | (8192 >> 4) << 16 | (address & 0x3ffff) >> 4; }
+FC_FUNCTION u64 smem_descriptor(u32 address, u32 panel_bytes = 8192) {
+  return u64(1) << 62 | u64(1024 >> 4) << 32 | (panel_bytes >> 4) << 16 | (address & 0x3ffff) >> 4;
+}
 
 // The first so many accumulators: as operands of an `asm`, and by their numbers in its text.
 #define FC_EIGHT(as, i) as(acc[i]), as(acc[i + 1]), as(acc[i + 2]), as(acc[i + 3]), as(acc[i + 4]), as(acc[i + 5]), as(acc[i + 6]), as(acc[i + 7])
@@ -280,6 +283,28 @@ FC_FUNCTION void wgmma(Sum* acc, u32 left, u32 right, bool adds) {
   FC_WGMMA("%115, %116", 224, 112, "%112, %113", "%114");
   FC_WGMMA("%123, %124", 240, 120, "%120, %121", "%122");
   FC_WGMMA("%131, %132", 256, 128, "%128, %129", "%130");
+}
+
+#define FC_WGMMA_FROM_REGISTERS_OF(type, columns, count, operands)                                                              \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" FC_TEXT_##count "}, " operands ", 1, 1, 1, 1;" \
+               : FC_ACC_##count("+f") : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(smem_descriptor(right, PanelBytes)))
+#define FC_WGMMA_FROM_REGISTERS(columns, ...)                                              \
+  if constexpr (Columns != columns) {}                                                     \
+  else if constexpr (is<T, bf16>) FC_WGMMA_FROM_REGISTERS_OF("bf16", columns, __VA_ARGS__); \
+  else FC_WGMMA_FROM_REGISTERS_OF("f16", columns, __VA_ARGS__)
+
+// Starts adding the product of 64 x 16 in registers, laid out as for `mma_sync`, and a transposed operand of 16 lines.
+template <class T, int Columns, int PanelBytes>
+FC_FUNCTION void wgmma_from_registers(f32* acc, const u32* left, u32 right) {
+  static_assert(Columns == 80 || (Columns % 32 == 0 && Columns != 224));
+  FC_WGMMA_FROM_REGISTERS(32, 16, "{%16, %17, %18, %19}, %20");
+  FC_WGMMA_FROM_REGISTERS(64, 32, "{%32, %33, %34, %35}, %36");
+  FC_WGMMA_FROM_REGISTERS(80, 40, "{%40, %41, %42, %43}, %44");
+  FC_WGMMA_FROM_REGISTERS(96, 48, "{%48, %49, %50, %51}, %52");
+  FC_WGMMA_FROM_REGISTERS(128, 64, "{%64, %65, %66, %67}, %68");
+  FC_WGMMA_FROM_REGISTERS(160, 80, "{%80, %81, %82, %83}, %84");
+  FC_WGMMA_FROM_REGISTERS(192, 96, "{%96, %97, %98, %99}, %100");
+  FC_WGMMA_FROM_REGISTERS(256, 128, "{%128, %129, %130, %131}, %132");
 }
 
 }  // namespace fc

@@ -11,6 +11,7 @@ from fusecache.ir.definition import Case
 from fusecache.ir.expr import Atom, Var, product
 from fusecache.ir.graph import Buffer, Node
 from fusecache.ir.printer import bracketed
+from fusecache.lower.split import FUSED_ATTENTION
 from fusecache.lower.traffic import bytes_of
 
 from .planner import CasePlan, KernelPlan, Variant
@@ -57,7 +58,7 @@ def _at_sizes(plan: CasePlan, calls: Sequence[Sizes]) -> list[tuple[Variant, Buf
 
 def _by_growth(plan: CasePlan) -> list[tuple[Variant, Buffer, str]]:
     """A layer's inner activations also have dims that no one tensor has together, so that alone is no reason."""
-    variant = next(variant for variant in plan.variants if variant.is_general)
+    variant = next(one for one in plan.variants if one.is_general or one.strategy.label == FUSED_ATTENTION)
     tensors = list(map(_dims, _tensors(plan.case)))
 
     def outgrows(buffer: Buffer, node: Node) -> bool:

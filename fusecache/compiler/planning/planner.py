@@ -143,7 +143,7 @@ def plan_kernel(spec: KernelDefinition, records: RecordStore | None = None, arch
                 splits_rows_next,
                 variant.copies_operands_next,
                 variant.strategy.is_shortcut,
-                variant.strategy.saves_passes,
+                variant.strategy.serves_many_sizes,
             )
             for step in variant.steps:
                 own = [point for point in points if point.step is step]

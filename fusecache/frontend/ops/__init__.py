@@ -3,6 +3,7 @@
 from . import (  # noqa: F401 (importing a module registers its ops)
     activations,
     assembly,
+    attention,
     bits,
     channel_norms,
     contractions,
@@ -28,6 +29,7 @@ from . import (  # noqa: F401 (importing a module registers its ops)
     pooling,
     products,
     quantized_products,
+    ragged_attention,
     ranges,
     reductions,
     scans,

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from fusecache.core.dtypes import BOOL, I64, U8, DType
 from fusecache.ir import graph, lens
+from fusecache.ir.attention import Coordinate
 from fusecache.ir.expr import ONE, ZERO, Expr, Shape, axis, ceil_div, lift, never_negative
 from fusecache.ir.graph import Node
 from fusecache.ir.lens import coordinates
@@ -73,6 +74,8 @@ def _checked(index: Tensor, size: Expr, wrap: bool = False) -> Node:
     if index.dtype.kind != "int":
         hint = "use where or masked_fill: a mask gives a size that depends on the data" if index.dtype == BOOL else ""
         raise Problem(f"an index must be an integer tensor, and this is {index.dtype}", hint)
+    if isinstance(index.node, Coordinate) and never_negative(size - index.node.extent):
+        return index.node
     index = retyped(index, I64)
     if wrap:
         index = where(index < 0, index + size, index)

@@ -77,6 +77,10 @@ class Function(NamedTuple):
     in_place: bool  # whether `name_` exists, and writes the result into the first argument
     signature: inspect.Signature
 
+    @property
+    def takes_functions(self) -> bool:
+        return any("Callback" in parameter.annotation for parameter in self.signature.parameters.values())
+
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         parameters = self.signature.parameters
         keywords = {}

@@ -19,17 +19,8 @@ from fusecache.core.errors import FusecacheError
 from fusecache.core.files import cache_folder, write_atomically
 
 _HERE = Path(__file__).parent
-_OPTIONS: tuple[str, ...] = (
-    "-std=c++17",
-    "-shared",
-    "-fPIC",
-    "-fvisibility=hidden",
-    "-fwrapv",
-    "-fno-strict-aliasing",
-    "-w",
-    "-pipe",
-)
-_OPTIONS += ("-fno-exceptions",)  # with them, g++ 12 crashes on some kernels
+_LANGUAGE = ("-std=c++17", "-fwrapv", "-fno-strict-aliasing", "-fno-exceptions")  # exceptions can crash g++ 12
+_OPTIONS = (*_LANGUAGE, "-shared", "-fPIC", "-fvisibility=hidden", "-w", "-pipe")
 
 
 def find_compiler() -> list[str]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from fusecache.frontend.ops import FUNCTIONS
 
 from ..reference.philox import uniform
+from .attention import ATTENTION
 from .products import STAND_INS
 from .widened import Wide, declared, leaves, mapped, rounded
 
@@ -44,6 +45,7 @@ _ADDED_TO_MATMUL: dict[str, tuple[int | str, ...]] = {
 }
 _ADDED_TO_MATMUL |= {"bilinear": (3, "bias"), "linear_cross_entropy": (2, "target", "linear_bias", "weight")}
 _ADDED_TO_MATMUL |= dict.fromkeys(("_scaled_mm", "_scaled_grouped_mm"), (2, 3, 4, "scale_a", "scale_b", "bias"))
+_ADDED_TO_MATMUL |= {"scaled_dot_product_attention": (3, "attn_mask")}
 _ADDED_TO_MATMUL |= dict.fromkeys(("addmv", "addbmm"), (0, "input"))
 
 
@@ -68,7 +70,7 @@ def _rounded(item: Any, dtype: torch.dtype) -> Any:
 
 def as_taken(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: torch.dtype, rounding: Rounding) -> Any:
     """An op's arguments, after the roundings that come before it. `result` is the dtype that the op gives."""
-    if group(name) in ("Matrix products", "Convolutions"):
+    if group(name) in ("Matrix products", "Convolutions", "Attention"):
         added = (2, "bias") if group(name) == "Convolutions" else _ADDED_TO_MATMUL.get(name, ())
 
         def operand(place: int | str, item: Any) -> Any:
@@ -100,8 +102,8 @@ def with_our_rules(
     name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Callable[..., Any]:
     """PyTorch's function, or one that breaks ties as we do, or that keeps the defaults of the declared dtype."""
-    if name in STAND_INS:
-        return STAND_INS[name]
+    if stand_in := STAND_INS.get(name) or ATTENTION.get(name):
+        return stand_in
     if name in _DIFFERENT:
         return functools.partial(_DIFFERENT[name], function)
     if name in _NEED_I64:

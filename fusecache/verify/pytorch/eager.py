@@ -22,10 +22,12 @@ from fusecache.core.errors import FusecacheError
 from fusecache.frontend import KernelSpec, names, trace
 from fusecache.frontend.arguments import find_dtype
 from fusecache.frontend.calls import Kernel, KernelInterpreter
+from fusecache.frontend.functions import LocalFunction
 from fusecache.ir.definition import Case
 from fusecache.ir.expr import Shape, lift
 
 from ..reference.bounds import torch_dtype
+from .attention import ATTENTION, HELPERS
 
 OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     **{
@@ -134,6 +136,8 @@ class Eager(KernelInterpreter):
             return lambda shape, seed, offset=0: torch.rand(shape)
         if name in (*OWN_OPS, "bincount"):
             raise FusecacheError(f"PyTorch has no {name} like ours that a graph can capture")
+        if name in HELPERS or (name in ATTENTION and not hasattr(torch.nn.functional, name)):
+            return HELPERS.get(name) or ATTENTION[name]
         return torch_function(name)
 
     def _in_torch(self, value: Any) -> Any:
@@ -153,7 +157,17 @@ class Eager(KernelInterpreter):
         return functools.partial(_view, owner) if name == "view" else getattr(owner, name)
 
     def _call(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = self._with_callable_functions(args, kwargs)
         return callee(*args, **kwargs)
+
+    def _with_callable_functions(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        def made(item: Any) -> Any:
+            return self._as_callable(item) if isinstance(item, LocalFunction) else item
+
+        return tuple(map(made, args)), {key: made(item) for key, item in kwargs.items()}
+
+    def _as_callable(self, function: LocalFunction) -> Callable[..., Any]:
+        return lambda *args: self._inline(function, args, {})
 
     def _operate(self, operator: ast.AST, *operands: Any) -> Any:
         return OPERATORS[type(operator)](*operands)

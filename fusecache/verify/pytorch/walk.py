@@ -18,10 +18,12 @@ from fusecache.core.dtypes import DType
 from fusecache.core.errors import FusecacheError
 from fusecache.frontend import KernelSpec
 from fusecache.frontend.arguments import DTYPE_NAMES
+from fusecache.frontend.functions import LocalFunction
 from fusecache.ir.definition import Case
 from fusecache.ir.expr import Shape
 
 from ..reference.bounds import torch_dtype
+from .attention import HELPERS
 from .differences import Rounding, as_taken, group, selected, with_our_rules
 from .eager import OPERATORS, OWN_OPS, Eager, constant_shape, torch_function
 from .widened import Wide, declared, leaves, mapped, rounded, values_of, wide_dtype, widened
@@ -149,6 +151,9 @@ class Walk(Eager):
                 return self._reinterpreted(source, rest[-1], is_alias=callee.name == "view")
         if name in OWN_OPS:
             raise NotComparable(f"PyTorch has no {name} like ours")
+        args, kwargs = self._with_callable_functions(args, kwargs)
+        if name in HELPERS:
+            return HELPERS[name](*args, **kwargs)
         function = getattr(Tensor, name) if callee.owner and hasattr(Tensor, name) else torch_function(name)
         args = tuple(map(_as_dtype, (callee.owner, *args) if callee.owner else args))
         kwargs = {key: _as_dtype(value) for key, value in kwargs.items() if key not in ("device", "memory_format")}
@@ -177,6 +182,19 @@ class Walk(Eager):
         elif group(name) == "Elementwise" and name not in ("abs", "pow", "round") and len(args) + len(kwargs) == 1:
             return function(torch.tensor(first, dtype=torch.float64)).item()  # as in `rsqrt(hidden)`
         return self._compute(name, function, args, kwargs)
+
+    def _as_callable(self, function: LocalFunction) -> Callable[..., Any]:
+        """For attention, whose scores are f32. Its stand-in passes plain tensors, and another function `Wide` ones."""
+
+        def taken(item: Any) -> Any:
+            if isinstance(item, Wide):
+                return item
+            return Wide(widened(item), torch.float32 if item.is_floating_point() else item.dtype)
+
+        def call(*args: Any) -> Any:
+            return values_of(self._inline(function, tuple(map(taken, args)), {}))
+
+        return call
 
     def _view(self, source: Wide, result: Any) -> Any:
         if isinstance(result, Tensor) and not _is_alias(result, source):

@@ -51,6 +51,8 @@ def mapped(change: Callable[[Any], Any], item: Any) -> Any:
     """Changes each leaf of an op's arguments or results."""
     if isinstance(item, dict):
         return {key: mapped(change, value) for key, value in item.items()}
+    if isinstance(item, tuple) and hasattr(item, "_make"):
+        return item._make(mapped(change, value) for value in item)
     if isinstance(item, (tuple, list)) and not isinstance(item, torch.Size):
         return type(item)([mapped(change, value) for value in item])
     return change(item)

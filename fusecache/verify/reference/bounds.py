@@ -124,3 +124,8 @@ def round_to(x: Tensor, dtype: DType) -> Tensor:
     if dtype.size == 1:
         x = x.clamp(-torch.finfo(stored).max, torch.finfo(stored).max)
     return (x.float() if dtype.is_narrow else x).to(stored).double()
+
+
+def radius_of(x: Bounded) -> Tensor:
+    """How far from its value each element may be."""
+    return (x.high - x.value).fmax(x.value - x.low).where(x.uncertain(), 0.0).nan_to_num_(math.inf, math.inf)

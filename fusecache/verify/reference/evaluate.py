@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,19 +16,24 @@ from fusecache.core import formula
 from fusecache.core.formula import convert_number
 from fusecache.ir import graph
 from fusecache.ir.algorithms import Algorithm
+from fusecache.ir.attention import Attention, Scores
 from fusecache.ir.dag import postorder
-from fusecache.ir.expr import Apply, Atom, Expr, Shape, Var
+from fusecache.ir.expr import Apply, Atom, Expr, Shape, Var, lift
 from fusecache.ir.graph import Buffer, Node
-from fusecache.ir.lens import identity
+from fusecache.ir.lens import coordinates, identity
 from fusecache.ir.program import Program, Write
+from fusecache.ir.sinking import spread, sunk
 
 from .algorithms import algorithm
+from .attention import Values
 from .bounds import Bounded, held_as, select, with_rounding_error
 from .elementwise import elementwise
 from .philox import uniform
 from .products import matmul
 from .reductions import reduce, scatter
 from .rule import Expected
+
+_MOST_SCORES = 1 << 24
 
 
 def expect(program: Program, values: Mapping[str, Any], device: torch.device | str) -> dict[str, Expected]:
@@ -53,21 +59,55 @@ class _Evaluator:
         self._values, self._device, self._generator = values, device, generator
 
     def run(self, program: Program) -> dict[str, Bounded]:
-        order = postorder(program.roots())
-        uses = Counter([*program.roots(), *(arg for node in order for arg in node.args)])
-        done: dict[Node, Bounded] = {}
-        for node in order:
-            shape = self._shape(node.shape)
-            result = self._node(node, shape, [done[arg] for arg in node.args])
-            done[node] = result.map(functools.partial(torch.broadcast_to, size=shape))
-            for arg in node.args:
-                uses[arg] -= 1
-                if not uses[arg]:
-                    del done[arg]  # three float64 tensors for each node would soon fill a GPU
+        done = self._evaluated(program.roots(), {})
         results: dict[str, Bounded] = {}
         for write in (*program.outputs, *program.updates):
             results[write.buffer.name] = self._write(write, results, [done[node] for node in write.operands])
         return results
+
+    def _evaluated(self, roots: Sequence[Node], known: Mapping[Node, Bounded]) -> dict[Node, Bounded]:
+        def sources(node: Node) -> Sequence[Node]:
+            return () if node in known else node.sources if isinstance(node, Attention) else node.args
+
+        order = postorder(roots, inputs=sources)
+        uses = Counter([*roots, *(arg for node in order for arg in sources(node))])
+        done: dict[Node, Bounded] = {}
+        for node in order:
+            shape = self._shape(node.shape)
+            result = known.get(node) or self._node(node, shape, [done[arg] for arg in sources(node)])
+            done[node] = result.map(functools.partial(torch.broadcast_to, size=shape))
+            for arg in sources(node):
+                uses[arg] -= 1
+                if not uses[arg]:
+                    del done[arg]  # three float64 tensors for each node would soon fill a GPU
+        return done
+
+    def _attention(self, node: Attention, shape: tuple[int, ...], known: Mapping[Node, Bounded]) -> Bounded:
+        """A few queries at a time, since all scores would not fit in memory."""
+        q, k, v = (known[operand] for operand in node.operands)
+        if 0 in shape:
+            return Bounded.exact(q.value.new_zeros(shape))
+        values, queries = Values(v, graph.storage_dtype(node.args[2])), shape[-2]
+        step = max(_MOST_SCORES // max(math.prod(shape[:-2]) * k.value.shape[-2], 1), 1)
+        product = graph.Product(node.dtype, node.scores.shape, node.operands[:2])
+
+        def by_group(tensor: Tensor) -> Tensor:
+            return tensor.reshape(*k.value.shape[:-2], tensor.shape[-2] * self._size(node.group), tensor.shape[-1])
+
+        parts = []
+        for start in range(0, queries, step):
+            count = min(step, queries - start)
+            own = coordinates(few := (*node.scores.shape[:-2], lift(count), node.scores.shape[-1]))
+            scores = Scores(node.dtype, few, ())
+            index = (*own[:-2], own[-2] + start, own[-1])
+            functions = [spread(sunk(arg, few, index, {node.scores: scores}), few) for arg in node.args[3:]]
+            rows = q.map(operator.itemgetter((..., slice(start, start + count), slice(None))))
+            dots = matmul(product, rows.map(by_group), k).map(operator.methodcaller("reshape", self._shape(few)))
+            done = self._evaluated(functions, {**known, scores: dots})
+            score, visible = (done[one].map(by_group) for one in functions)
+            result = values.attend(score, visible, node.field)
+            parts.append(result.map(operator.methodcaller("reshape", *shape[:-2], count, shape[-1])))
+        return Bounded(*(torch.cat(each, -2) for each in zip(*parts)))
 
     def _size(self, size: Expr) -> int:
         return int(formula.evaluate(size.formula(), self._values))
@@ -105,6 +145,8 @@ class _Evaluator:
                 return reduce(node, args)
             case graph.Product():
                 return matmul(node, *args)
+            case Attention():
+                return self._attention(node, shape, dict(zip(node.sources, args)))
             case Algorithm():
                 return algorithm(node, args, shape, lambda number: self._node(number, (), []))
             case graph.Scatter():

@@ -6,12 +6,13 @@ import operator
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from fusecache.core.dtypes import F32
 from fusecache.ir.graph import SCALE_BLOCK, Product, storage_dtype
+from fusecache.ir.written_out import as_attention
 
-from .bounds import F32_MAX, F32_TINY, Bounded, epsilon, hull
+from .attention import rounding_of_weights
+from .bounds import F32_MAX, F32_TINY, Bounded, epsilon, hull, radius_of
 
 # Hopper keeps 13 bits below the leading one of the largest addend, and each block of K has 128 addends.
 _FP8_ERROR = 2.0**-6
@@ -71,14 +72,13 @@ def _of_floats(node: Product, left: Bounded, right: Bounded) -> Bounded:
     error = partial.mul_(epsilon(node.dtype) * (8 + k / (4 if is_narrow else 32)) + _FP8_ERROR * node.is_fp8)
     error += k * (F32_TINY if node.dtype == F32 else 2.0**-1070)
     if not right.is_exact:
-        error += a.abs() @ (radius := _radius(right).mT)
+        error += a.abs() @ (radius := radius_of(right).mT)
         b = b.abs() + radius
     if not left.is_exact:
-        error += _radius(left) @ b.abs()
-    result = hull(value, [value - error, value + error]).freed(~error.isfinite())
+        error += radius_of(left) @ b.abs()
+    is_free = ~error.isfinite()
+    if as_attention(node):  # which rounds its weights before it divides them by their total, and hides a NaN
+        error += 2 * rounding_of_weights(storage_dtype(node.args[0]), value, magnitude, norm)
+        is_free |= value.isnan()
+    result = hull(value, [value - error, value + error]).freed(is_free)
     return result.freed(magnitude > F32_MAX) if node.dtype == F32 else result
-
-
-def _radius(x: Bounded) -> Tensor:
-    """How far from its value each element may be."""
-    return (x.high - x.value).fmax(x.value - x.low).where(x.uncertain(), 0.0).nan_to_num_(float("inf"), float("inf"))

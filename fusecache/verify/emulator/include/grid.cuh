@@ -35,6 +35,7 @@ inline Item& element(Item* address) {
 inline f32 canonical(f32 x) { return x != x ? as_f32(0x7fffffff) : x + 0.0f; }
 inline u32 opaque(u32 word) { return word; }
 inline u32 byte_of(u32 word, int position) { return u8(word >> 8 * position); }
+inline int lowest_one(u32 word) { return __builtin_ctz(word); }
 inline int count_ones(u32 word) { return __builtin_popcount(word); }
 inline u32 fetch_add_shared(u32* address, u32 value) { return (*address += value) - value; }
 inline void add_shared(u32* address, u32 value) { *address += value; }

@@ -163,6 +163,7 @@ inline u32 to_f16_pair(f32 low, f32 high) { return to_f16(low) | to_f16(high) <<
 inline f32 flush_tiny(f32 x) { return fabsf(x) < 0x1p-126f ? copysignf(0.0f, x) : x; }
 inline f32 exp2_approx(f32 x) { return flush_tiny(exp2f(x)); }
 inline f32 reciprocal_approx(f32 x) { return flush_tiny(1.0f / flush_tiny(x)); }
+inline f32 tanh_approx(f32 x) { return x != x ? x : as_f32(bits_of(tanhf(x)) >> 11 << 11); }
 // Off by a rounding, as the GPU's is, so that tests see where that matters.
 inline f32 divide_approx(f32 a, f32 b) { return fabsf(b) > 1e-30f && fabsf(b) < 1e30f ? a * (1.0f / b) : a / b; }
 

@@ -266,4 +266,27 @@ inline void wgmma(Sum* acc, u32 left, u32 right, bool adds) {
   defer(kProducts, [=] { multiply_lines<Left, Right, LeftTransposed, RightTransposed>(acc, Columns / 2, left, right, adds); });
 }
 
+struct QuadWords { u32 of_lane[4][4]; };
+
+template <class T>
+__attribute__((noinline)) void multiply_words(f32* acc, int count, const QuadWords& left, u32 right, int panel_bytes) {
+  for (int i = 0; i < count; ++i) {
+    const int column = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+    f64 sum = acc[i];
+    for (int k = 0; k < 16; ++k) {
+      const u32 word = left.of_lane[k / 2 % 4][i / 2 % 2 + k / 8 * 2];
+      sum += f64(decode<T>(word >> k % 2 * 16)) * decode<T>(at<u16>(unswizzled(right + column / 64 * panel_bytes + k * 128 + column % 64 * 2)));
+    }
+    acc[i] = truncated(sum);
+  }
+}
+
+template <class T, int Columns, int PanelBytes>
+inline void wgmma_from_registers(f32* acc, const u32* left, u32 right) {
+  struct Words { u32 words[4]; };
+  QuadWords quad;
+  memcpy(&quad, of_all_lanes(Words{{left[0], left[1], left[2], left[3]}}) + threadIdx.x % 32 / 4 * 4, sizeof quad);
+  defer(kProducts, [=] { multiply_words<T>(acc, Columns / 2, quad, right, PanelBytes); });
+}
+
 }  // namespace fc

@@ -1,0 +1,189 @@
+// Attention on Hopper. A producer warpgroup finds the tiles and loads them, and two consumers have 64 rows each.
+//
+// A consumer multiplies one tile's keys and the tile before's values together, and does the softmax while the second
+// product runs. The two take turns to start their products, so that one's softmax also hides behind the other's.
+#pragma once
+
+#include "attention_tiles.cuh"
+
+namespace fc {
+
+// Slots of shared memory that fill and empty in order. Each has two mbarriers, and a word that tells what is in it.
+template <int Slots>
+struct Ring {
+  static constexpr int kSlotBytes = 56, kBytes = Slots * kSlotBytes;
+  const u32 start;
+  u32 slot = 0, phase = 0;
+
+  FC_FUNCTION u32 full(u32 number) const { return start + number * kSlotBytes; }
+  FC_FUNCTION u32 empty(u32 number) const { return full(number) + 24; }
+  FC_FUNCTION u32 note() const { return full(slot) + 48; }
+
+  FC_FUNCTION void open(int producers) const {
+    for (int i = 0; i < Slots; ++i) mbarrier_init(full(i), producers), mbarrier_init(empty(i), 8);
+  }
+
+  FC_FUNCTION void advance() {
+    if (++slot == Slots) slot = 0, phase ^= 1;
+  }
+
+  FC_FUNCTION void await_empty() const { mbarrier_wait(empty(slot), phase ^ 1); }
+
+  // `cp.async` writes as ordinary stores do, and its thread has gone on before it could put a fence after them.
+  template <bool Copied>
+  FC_FUNCTION void await_full() const {
+    mbarrier_wait(full(slot), phase);
+    if constexpr (Copied) fence_proxy_async();
+  }
+
+  FC_FUNCTION void release() {
+    if (threadIdx.x % 32 == 0) mbarrier_arrive(empty(slot));
+    advance();
+  }
+};
+
+// Keys and values come by TMA, or if `Copied` by the whole producer's `cp.async`. Queries always do the latter.
+template <class T, int Depth, int Width, int TileN, int Stages, int QuerySlots, bool Copied>
+struct WgmmaAttention {
+  static constexpr int kKeyPanels = (Depth + 63) / 64, kValuePanels = (Width + 63) / 64;
+  static constexpr int kQueryPanelBytes = 128 * 128, kPanelBytes = TileN * 128, kProducerRegisters = 56;
+  static constexpr int kKeysAt = QuerySlots * kKeyPanels * kQueryPanelBytes, kValuesAt = kKeysAt + Stages * kKeyPanels * kPanelBytes;
+  static constexpr int kEnd = kValuesAt + Stages * kValuePanels * kPanelBytes;
+  static constexpr u32 kPartial = 1, kLast = 2;  // in a note, beside the tile's first key
+
+  const u32 memory = tile_memory();
+  const int warp = warp_index();
+  Ring<QuerySlots> queries{memory + kEnd + 48};
+  Ring<Stages> keys{queries.start + queries.kBytes}, values{keys.start + keys.kBytes};
+  u32 turn = 0;
+
+  FC_FUNCTION WgmmaAttention() {
+    if (threadIdx.x == 0) {
+      queries.open(128), keys.open(1 + 128 * Copied), values.open(1 + 128 * Copied);
+      mbarrier_init(turn_of(0), 4), mbarrier_init(turn_of(1), 4);
+      fence_mbarrier_init();
+    }
+    barrier();
+  }
+
+  FC_FUNCTION int warpgroup() const { return warp / 4; }
+  FC_FUNCTION int warp_row() const { return warp * 16; }
+  FC_FUNCTION bool is_producer() const { return warp >= 8; }
+  FC_FUNCTION bool loads_keys() const { return Copied || warp == 8; }
+  FC_FUNCTION static bool is_producer_thread() { return threadIdx.x == 256; }
+  FC_FUNCTION u32 turn_of(int group) const { return memory + kEnd + group * 24; }
+  FC_FUNCTION u32 query_lines(int panel) const { return memory + (queries.slot * kKeyPanels + panel) * kQueryPanelBytes; }
+  FC_FUNCTION u32 key_lines(int panel) const { return memory + kKeysAt + (keys.slot * kKeyPanels + panel) * kPanelBytes; }
+  FC_FUNCTION u32 value_lines(int panel) const { return memory + kValuesAt + (values.slot * kValuePanels + panel) * kPanelBytes; }
+
+  // Blocks are persistent. They take each wave in the order opposite to the last, which evens out a steady rise in cost.
+  FC_FUNCTION static i32 number_in(i32 wave, i32 block, i32 blocks) { return wave * blocks + (wave % 2 ? blocks - 1 - block : block); }
+
+  FC_FUNCTION static void start_producer() { setmaxnreg_dec<kProducerRegisters>(); }
+  FC_FUNCTION static void start_consumer() { setmaxnreg_inc<(504 - kProducerRegisters) / 2>(); }
+  FC_FUNCTION void publish_queries() { mbarrier_arrive_after_copies(queries.full(queries.slot)), queries.advance(); }
+
+  template <class Load>
+  FC_FUNCTION static void fill(Ring<Stages>& ring, u32 note, int panels, Load load) {
+    ring.await_empty();
+    if (is_producer_thread()) {
+      write_word(ring.note(), note);
+      mbarrier_arrive_expect_tx(ring.full(ring.slot), Copied ? 0 : panels * kPanelBytes);
+    }
+    if (Copied || is_producer_thread()) load(ring.full(ring.slot));
+    if constexpr (Copied) mbarrier_arrive_after_copies(ring.full(ring.slot));
+    sync_warp();
+    ring.advance();
+  }
+
+  // Rows that see nothing get their first tile all the same, so that consumers need no such case.
+  template <class Tiles, class LoadKeys, class LoadValues>
+  FC_FUNCTION void feed(Tiles& tiles, LoadKeys load_keys, LoadValues load_values) {
+    KeyTile<i32> tile;
+    bool has_fed = false;
+#pragma unroll 1
+    do {
+      const KeyTile<i32> next = tiles.next();
+      if (!next.exists && !has_fed && !tile.exists) tile = {tiles.first_of(0), true, true};
+      if (tile.exists) {
+        const u32 note = tile.first | tile.is_partial * kPartial | !next.exists * kLast;
+        fill(keys, note, kKeyPanels, [&](u32 full) { load_keys(tile, full); });
+        fill(values, note, kValuePanels, [&](u32 full) { load_values(tile, full); });
+        has_fed = true;
+      }
+      tile = next;
+    } while (tile.exists);
+  }
+
+  FC_FUNCTION u32 await_keys() const {
+    keys.template await_full<Copied>();
+    return word_from_lane(read_word(keys.note()), 0);
+  }
+
+  FC_FUNCTION void start_scores(f32 (&scores)[TileN / 2]) const {
+    wgmma_fence();
+#pragma unroll
+    for (int depth = 0; depth < Depth; depth += 16) {
+      const u32 along = depth % 64 * 2, own = query_lines(depth / 64) + warpgroup() * 64 * 128;
+      wgmma<T, T, false, false, TileN>(scores, own + along, key_lines(depth / 64) + along, depth > 0);
+    }
+    wgmma_commit_group();
+  }
+
+  FC_FUNCTION void start_sums(f32 (&sums)[Width / 2], u32 (&weights)[TileN / 4]) const {
+    values.template await_full<Copied>();
+    fence_operands(sums), fence_operands(weights);
+    wgmma_fence();
+#pragma unroll
+    for (int key = 0; key < TileN; key += 16) wgmma_from_registers<T, Width, kPanelBytes>(sums, weights + key / 4, value_lines(0) + key * 128);
+    wgmma_commit_group();
+  }
+
+  template <class Word, int Count>
+  FC_FUNCTION static void fence_operands(Word (&words)[Count]) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) fence_operand(words[i]);
+  }
+
+  template <bool Folded, class Modify>
+  FC_FUNCTION void attend(f32 (&sums)[Width / 2], Softmax<Folded>& softmax, Modify modify) {
+    f32 scores[TileN / 2];
+    u32 weights[TileN / 4];
+    const auto weigh = [&](u32 note) {
+      fence_operands(scores);
+      keys.release();
+      modify(scores, note & ~(kPartial | kLast), note & kPartial);
+      softmax.add(scores);
+      fence_operands(scores);
+    };
+    queries.template await_full<true>();
+    u32 note = await_keys();
+    start_scores(scores);
+    wgmma_wait_group<0>();
+    weigh(note);
+    pack_weights<T>(weights, scores);
+#pragma unroll 1
+    while (!(note & kLast)) {
+      note = await_keys();
+      mbarrier_wait(turn_of(warpgroup()), turn ^ !warpgroup());
+      start_scores(scores);
+      start_sums(sums, weights);
+      if (threadIdx.x % 32 == 0) mbarrier_arrive(turn_of(!warpgroup()));
+      turn ^= 1;
+      wgmma_wait_group<1>();
+      weigh(note);
+      wgmma_wait_group<0>();
+      fence_operands(sums);
+      values.release();
+      pack_weights<T>(weights, scores);
+      softmax.rescale_sums(sums);
+    }
+    queries.release();
+    start_sums(sums, weights);
+    wgmma_wait_group<0>();
+    fence_operands(sums);
+    values.release();
+  }
+};
+
+}  // namespace fc

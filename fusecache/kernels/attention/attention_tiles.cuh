@@ -1,0 +1,114 @@
+// What the two kernels on tensor cores have in common. A thread has two rows, as in a product's epilogue.
+#pragma once
+
+#include <tensor_cores.cuh>
+#include "attend_row.cuh"
+#include "lines.cuh"
+#include "pairs.cuh"
+
+namespace fc {
+
+struct Work { i32 batch, tile; };
+
+// So many batches go `together` that their keys stay in the L2 cache. Under a causal mask later rows take longer, so
+// each group runs the other way from the one before, and the last ends with its first rows.
+FC_FUNCTION Work work_of(u32 number, u32 batches, u32 down, u32 together) {
+  const u32 group = number / (together * down), first = group * together, own = minimum(together, batches - first);
+  const u32 rest = number - first * down, step = rest / own;
+  return {i32(first + rest - step * own), i32(((batches - 1) / together - group) % 2 ? step : down - 1 - step)};
+}
+
+// A softmax over scores times `scale`, tile by tile. `Folded` saves an instruction for each score, by folding the scale
+// and the shift into one multiply-add. That loses digits on huge scores, which an additive mask can make.
+template <bool Folded>
+struct Softmax {
+  static constexpr f32 kLog2e = 1.44269504f, kLn2 = 0.693147181f;
+  f32 factor, top[2] = {lowest<f32>(), lowest<f32>()}, total[2] = {}, rescale[2] = {};
+
+  FC_FUNCTION Softmax(f32 scale) : factor(scale * kLog2e) {}
+
+  FC_FUNCTION f32 weight_of(f32 difference) const { return exp2_approx(Folded ? difference : difference * factor); }
+
+  // Gives the shift.
+  FC_FUNCTION f32 raise(int half, f32 high) {
+    high = fmaxf(high, top[half]);
+    const f32 shift = high == lowest<f32>() ? 0 : high;
+    rescale[half] = weight_of(top[half] - shift), top[half] = high;
+    return shift;
+  }
+
+  // Turns scores into weights. Earlier sums must then be rescaled.
+  template <int Count>
+  FC_FUNCTION void add(f32 (&scores)[Count]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      f32* const own = scores + 2 * half;
+      f32 high = fmaxf(own[0], own[1]), sum = 0;
+#pragma unroll
+      for (int i = 4; i < Count; i += 4) high = fmaxf(high, fmaxf(own[i], own[i + 1]));
+#pragma unroll
+      for (int distance = 1; distance < 4; distance *= 2) high = fmaxf(high, as_f32(shuffle(bits_of(high), distance)));
+      const f32 shift = raise(half, Folded ? high * factor : high);
+#pragma unroll
+      for (int i = 0; i < Count / 2; ++i) {
+        f32& score = own[i / 2 * 4 + i % 2];
+        sum += score = weight_of(Folded ? score * factor - shift : score - shift);
+      }
+      total[half] = total[half] * rescale[half] + sum;
+    }
+  }
+
+  template <int Count>
+  FC_FUNCTION void rescale_sums(f32 (&sums)[Count]) const {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) sums[i] *= rescale[i / 2 % 2];
+  }
+
+  // Divides the sums. False if `attend_row` must do the warp's rows again, as where a hidden NaN met a weight of 0.
+  template <int Count>
+  FC_FUNCTION bool finish(f32 (&sums)[Count], f32 (&lse)[2]) {
+    f32 zero = 0;
+    bool is_sound = factor > 0 && factor < highest<f32>();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int distance = 1; distance < 4; distance *= 2) total[half] += as_f32(shuffle(bits_of(total[half]), distance));
+      rescale[half] = total[half] == 0 ? 0 : reciprocal_approx(total[half]);
+      lse[half] = top[half] * (Folded ? kLn2 : 1) + logf(total[half]);
+      zero += total[half] * 0;
+      is_sound &= !Folded || top[half] == lowest<f32>() || fabsf(top[half]) < 0x1p16f;
+    }
+    rescale_sums(sums);
+#pragma unroll
+    for (int i = 0; i < Count; ++i) zero += sums[i] * 0;
+    return !ballot(!is_sound || zero != 0);
+  }
+};
+
+template <class T, int Count>
+FC_FUNCTION void pack_weights(u32 (&words)[Count / 2], const f32 (&weights)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Count / 2; ++i) words[i] = to_narrow_pair<T>(weights[2 * i], weights[2 * i + 1]);
+}
+
+// Four neighbouring lanes trade words, so that each has 8 neighbouring results. `store` gets their row, column and words.
+template <class T, int Count, class Store>
+FC_FUNCTION void store_by_quads(const f32 (&values)[2][Count][2], Store store) {
+#pragma unroll
+  for (int i = 0; i < 2 * Count; i += 4) {
+    const int half = i / Count, first = i % Count;
+    u32 words[4];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) words[j] = to_narrow_pair<T>(values[half][first + j][0], values[half][first + j][1]);
+#pragma unroll
+    for (int trade = 0; trade < 4; ++trade) {
+      const int distance = 1 + trade / 2, low = trade % 2 * (3 - distance), high = low + distance;
+      const bool is_upper = threadIdx.x & distance;
+      const u32 theirs = shuffle(is_upper ? words[low] : words[high], distance);
+      words[low] = is_upper ? theirs : words[low], words[high] = is_upper ? words[high] : theirs;
+    }
+    store(half * 8 + threadIdx.x % 32 / 4, (first + threadIdx.x % 4) * 8, words);
+  }
+}
+
+}  // namespace fc
