@@ -46,7 +46,7 @@ struct Ring {
 template <class T, int Depth, int Width, int TileN, int Stages, int QuerySlots, bool Copied>
 struct WgmmaAttention {
   static constexpr int kKeyPanels = (Depth + 63) / 64, kValuePanels = (Width + 63) / 64;
-  static constexpr int kQueryPanelBytes = 128 * 128, kPanelBytes = TileN * 128, kProducerRegisters = 56;
+  static constexpr int kQueryPanelBytes = 128 * 128, kPanelBytes = TileN * 128, kProducerRegisters = Copied && Width <= 128 ? 88 : 56;
   static constexpr int kKeysAt = QuerySlots * kKeyPanels * kQueryPanelBytes, kValuesAt = kKeysAt + Stages * kKeyPanels * kPanelBytes;
   static constexpr int kEnd = kValuesAt + Stages * kValuePanels * kPanelBytes;
   static constexpr u32 kPartial = 1, kLast = 2;  // in a note, beside the tile's first key
@@ -96,23 +96,20 @@ struct WgmmaAttention {
     ring.advance();
   }
 
-  // Rows that see nothing get their first tile all the same, so that consumers need no such case.
+  // Values go a tile behind keys, as they are used. Rows that see nothing get their first tile all the same, so that
+  // consumers need no such case.
   template <class Tiles, class LoadKeys, class LoadValues>
   FC_FUNCTION void feed(Tiles& tiles, LoadKeys load_keys, LoadValues load_values) {
-    KeyTile<i32> tile;
-    bool has_fed = false;
+    KeyTile<i32> before, tile;
 #pragma unroll 1
     do {
-      const KeyTile<i32> next = tiles.next();
-      if (!next.exists && !has_fed && !tile.exists) tile = {tiles.first_of(0), true, true};
-      if (tile.exists) {
-        const u32 note = tile.first | tile.is_partial * kPartial | !next.exists * kLast;
-        fill(keys, note, kKeyPanels, [&](u32 full) { load_keys(tile, full); });
-        fill(values, note, kValuePanels, [&](u32 full) { load_values(tile, full); });
-        has_fed = true;
-      }
-      tile = next;
-    } while (tile.exists);
+      KeyTile<i32> next = tiles.next();
+      if (!next.exists && !tile.exists && !before.exists) next = {tiles.first_of(0), true, true};
+      const u32 note = tile.first | tile.is_partial * kPartial | !next.exists * kLast;
+      if (tile.exists) fill(keys, note, kKeyPanels, [&](u32 full) { load_keys(tile, full); });
+      if (before.exists) fill(values, 0, kValuePanels, [&](u32 full) { load_values(before, full); });
+      before = tile, tile = next;
+    } while (tile.exists || before.exists);
   }
 
   FC_FUNCTION u32 await_keys() const {
@@ -149,29 +146,33 @@ struct WgmmaAttention {
   FC_FUNCTION void attend(f32 (&sums)[Width / 2], Softmax<Folded>& softmax, Modify modify) {
     f32 scores[TileN / 2];
     u32 weights[TileN / 4];
-    const auto weigh = [&](u32 note) {
+    u32 note;
+    // Gives whether there is a further tile. Its wait is a loop, past which ptxas cannot move a wait for wgmma up.
+    const auto weigh = [&] {
       fence_operands(scores);
       keys.release();
       modify(scores, note & ~(kPartial | kLast), note & kPartial);
       softmax.add(scores);
       fence_operands(scores);
+      if (note & kLast) return false;
+      note = await_keys();
+      return true;
     };
     queries.template await_full<true>();
-    u32 note = await_keys();
+    note = await_keys();
     start_scores(scores);
     wgmma_wait_group<0>();
-    weigh(note);
+    bool goes_on = weigh();
     pack_weights<T>(weights, scores);
 #pragma unroll 1
-    while (!(note & kLast)) {
-      note = await_keys();
+    while (goes_on) {
       mbarrier_wait(turn_of(warpgroup()), turn ^ !warpgroup());
       start_scores(scores);
       start_sums(sums, weights);
       if (threadIdx.x % 32 == 0) mbarrier_arrive(turn_of(!warpgroup()));
       turn ^= 1;
       wgmma_wait_group<1>();
-      weigh(note);
+      goes_on = weigh();
       wgmma_wait_group<0>();
       fence_operands(sums);
       values.release();
