@@ -49,6 +49,9 @@ COLUMNS: Columns = {
     "cuda.compute": lambda row: _time(row.cuda_compute),
     "cuBLASLt": lambda row: _time(row.cublaslt),
     "built-in": lambda row: _time(row.builtin),
+    "flash": lambda row: _time(row.flash),
+    "cuDNN": lambda row: _time(row.cudnn),
+    "flex": lambda row: _time(row.flex),
     "target": _target,
 }
 
@@ -112,6 +115,8 @@ def blocks(results: Results) -> dict[str, str]:
 
     if group("shapes"):
         return _served_products(group("shapes"), group("quantized"))
+    if group("attention"):
+        return {"attention": table(group("attention"), ["no pdl", "untuned", "of floor"])}
     if group("kinds") or group("models"):
         return _outside_the_library(results)
     widths, chart = _widths(group("widths"))

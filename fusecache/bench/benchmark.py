@@ -23,7 +23,7 @@ from fusecache.verify.trial import Trial
 
 from . import cuda_compute
 from .floor import Floor
-from .peers import modes_for, time_builtin, time_cublaslt, time_peer
+from .peers import modes_for, time_attention, time_builtin, time_cublaslt, time_peer
 from .timing import Rotation, interleaved
 from .traffic import traffic
 from .workloads import Workload
@@ -56,6 +56,8 @@ class Benchmark:
         spec, sizes, case = workload.spec, workload.sizes, workload.spec.cases[workload.case]
         trial = Trial(spec, case, sizes, "cuda")
         make_equal(trial.inputs, workload.equal)
+        for name, value in workload.fill.items():
+            trial.inputs[name].fill_(value)
         kernels = {build: self._library[f"{build}{number}"] for build in self._plans[number]}
         for kernel in kernels.values():
             if problem := trial.mismatch(kernel):
@@ -92,6 +94,12 @@ class Benchmark:
                 row["builtin"] = round(time_builtin(workload.builtin, rotation, _ROUNDS), 2)
             except (RuntimeError, TypeError, ValueError) as error:
                 row["problems"].append(f"{workload.builtin} cannot run {spec.name}: {str(error).strip()[:200]!r}")
+        for name in workload.attention.peers if peers and workload.attention else ():
+            try:
+                assert workload.attention is not None
+                row[name] = round(time_attention(name, workload.attention, rotation, _ROUNDS), 2)
+            except Exception as error:  # a back end may refuse the sizes, and flex compiles as it runs
+                row["problems"].append(f"{name} cannot run {spec.name}: {str(error).strip()[:200]!r}")
         if counterpart:
             try:
                 row["cuda_compute"] = round(cuda_compute.time_counterpart(counterpart, trial, rotation, _ROUNDS), 2)

@@ -18,9 +18,10 @@ from fusecache.frontend import KernelSpec, parse_specs
 from fusecache.verify.pytorch.eager import traced
 from fusecache.verify.trial import Trial
 
+from .attention import attention_peer
 from .builtins import BUILTINS
 from .timing import Replay, Rotation, interleaved
-from .workloads import Workload
+from .workloads import AttentionPeers, Workload
 
 # The benchmark captures the graphs itself.
 COMPILE_MODES = ("default", "max-autotune-no-cudagraphs")
@@ -72,6 +73,13 @@ def time_builtin(name: str, rotation: Rotation, rounds: int) -> float:
     calls = {id(inputs): inputs for inputs in rotation.inputs}
     prepared = {key: BUILTINS[name](*_tensors(inputs)) for key, inputs in calls.items()}
     return _time([prepared[id(inputs)] for inputs in rotation.inputs], rotation, rounds)
+
+
+def time_attention(name: str, kind: AttentionPeers, rotation: Rotation, rounds: int) -> float:
+    operands = [_tensors(inputs)[:3] for inputs in rotation.inputs]
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        function = attention_peer(name, kind, *(one.shape[-2] for one in operands[0][:2]))
+        return _time([functools.partial(function, *own) for own in operands], rotation, rounds)
 
 
 def _time(calls: Sequence[Callable[[], object]], rotation: Rotation, rounds: int) -> float:

@@ -18,6 +18,17 @@ Counterpart = Literal["sum", "inclusive_sum", "histogram_even", "radix_sort", "m
 Builtin = Literal["scaled_mm_blocks", "int_mm", "int4pack_mm"]
 
 
+class AttentionPeers(BaseModel):
+    """Which of PyTorch's kernels to time, and what to ask of them. Only `flex` takes a window or a cap."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    peers: list[Literal["flash", "cudnn", "flex"]]
+    causal: bool = False
+    window: int = 0
+    cap: float = 0
+
+
 class Workload(NamedTuple):
     spec: KernelSpec
     case: int
@@ -31,6 +42,8 @@ class Workload(NamedTuple):
     autotune: bool = True
     builtin: Builtin | None = None
     cold: bool = False  # its inputs rotate out of the L2 cache however small they are, as a model's weights do
+    fill: Mapping[str, int] = {}  # inputs whose elements all have one value
+    attention: AttentionPeers | None = None
 
 
 class _Entry(BaseModel):
@@ -48,6 +61,8 @@ class _Entry(BaseModel):
     autotune: bool = True
     builtin: Builtin | None = None
     cold: bool = False
+    fill: dict[str, int] = {}
+    attention: AttentionPeers | None = None
 
 
 class _File(BaseModel):
@@ -88,7 +103,12 @@ def from_file(path: Path, specs: Sequence[KernelSpec], only: Sequence[str] = ())
                 f"{path}: there is no kernel '{entry.kernel}' {did_you_mean(entry.kernel, by_name)}".strip()
             )
         spec = by_name[entry.kernel]
-        number, options = usual_case(spec, entry.case), entry.model_dump(exclude={"kernel", "sizes", "case"})
+        number, options = (
+            usual_case(spec, entry.case),
+            {key: value for key, value in entry if key not in ("kernel", "sizes", "case")},
+        )
+        if unknown := entry.fill.keys() - {buffer.name for buffer in spec.cases[number].program.inputs}:
+            raise FusecacheError(f"{path}: {spec.name} has no tensor '{min(unknown)}' to fill")
         for sizes in entry.sizes if isinstance(entry.sizes, list) else [entry.sizes]:
             yield Workload(spec, number, sizes_for(spec, spec.cases[number], sizes), **options)
 

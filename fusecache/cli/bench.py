@@ -106,6 +106,7 @@ def _print_rows(rows: list[dict[str, Any]], legend: str) -> None:
         "cuda.compute": [row["cuda_compute"] for row in rows],
         "cuBLASLt": [row["cublaslt"] for row in rows],
         "built-in": [row["builtin"] for row in rows],
+        **{name: [row.get(name) for row in rows] for name in ("flash", "cudnn", "flex")},
         "target": [_verdict(row) for row in rows],
     }
     columns |= {header: cells for header, cells in optional.items() if any(cells)}

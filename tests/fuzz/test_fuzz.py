@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from . import programs
+from . import attention, programs
 from .rules import RULES
 from .trial import trial
 
@@ -27,3 +27,8 @@ def test_a_seed_gives_one_program():
     first, second = programs.draw(7), programs.draw(7)
     assert first[:3] == second[:3]
     torch.testing.assert_close(first.values, second.values, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_attention_agrees_with_pytorch(seed):
+    assert attention.problem_with(seed) == ""

@@ -32,6 +32,9 @@ class Row(BaseModel):
     cuda_compute: Microseconds | None = None
     cublaslt: Microseconds | None = None
     builtin: Microseconds | None = None
+    flash: Microseconds | None = None
+    cudnn: Microseconds | None = None
+    flex: Microseconds | None = None
 
 
 class Results(BaseModel):

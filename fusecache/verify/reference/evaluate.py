@@ -33,7 +33,7 @@ from .products import matmul
 from .reductions import reduce, scatter
 from .rule import Expected
 
-_MOST_SCORES = 1 << 24
+_MOST_SCORES = 1 << 25
 
 
 def expect(program: Program, values: Mapping[str, Any], device: torch.device | str) -> dict[str, Expected]:
@@ -83,31 +83,36 @@ class _Evaluator:
         return done
 
     def _attention(self, node: Attention, shape: tuple[int, ...], known: Mapping[Node, Bounded]) -> Bounded:
-        """A few queries at a time, since all scores would not fit in memory."""
+        """A few batches and queries at a time, since all scores would not fit in memory."""
         q, k, v = (known[operand] for operand in node.operands)
         if 0 in shape:
             return Bounded.exact(q.value.new_zeros(shape))
-        values, queries = Values(v, graph.storage_dtype(node.args[2])), shape[-2]
-        step = max(_MOST_SCORES // max(math.prod(shape[:-2]) * k.value.shape[-2], 1), 1)
-        product = graph.Product(node.dtype, node.scores.shape, node.operands[:2])
-
-        def by_group(tensor: Tensor) -> Tensor:
-            return tensor.reshape(*k.value.shape[:-2], tensor.shape[-2] * self._size(node.group), tensor.shape[-1])
-
+        batches = _slices(shape[0], _MOST_SCORES // max(k.value[0].numel(), 1)) if len(shape) > 3 else [slice(None)]
         parts = []
-        for start in range(0, queries, step):
-            count = min(step, queries - start)
-            own = coordinates(few := (*node.scores.shape[:-2], lift(count), node.scores.shape[-1]))
-            scores = Scores(node.dtype, few, ())
-            index = (*own[:-2], own[-2] + start, own[-1])
-            functions = [spread(sunk(arg, few, index, {node.scores: scores}), few) for arg in node.args[3:]]
-            rows = q.map(operator.itemgetter((..., slice(start, start + count), slice(None))))
-            dots = matmul(product, rows.map(by_group), k).map(operator.methodcaller("reshape", self._shape(few)))
-            done = self._evaluated(functions, {**known, scores: dots})
-            score, visible = (done[one].map(by_group) for one in functions)
-            result = values.attend(score, visible, node.field)
-            parts.append(result.map(operator.methodcaller("reshape", *shape[:-2], count, shape[-1])))
-        return Bounded(*(torch.cat(each, -2) for each in zip(*parts)))
+        for batch in batches:
+            own_q, own_k, own_v = (one.map(operator.itemgetter(batch)) for one in (q, k, v))
+            values, rows = Values(own_v, graph.storage_dtype(node.args[2])), []
+            for few in _slices(shape[-2], _MOST_SCORES // max(own_q.value[..., 0, 0].numel() * k.value.shape[-2], 1)):
+                some = own_q.map(operator.itemgetter((..., few, slice(None))))
+                score, visible = self._scores(node, some, own_k, batch.start or 0, few.start, known)
+                result = values.attend(score, visible, node.field)
+                rows.append(result.map(operator.methodcaller("reshape", *some.value.shape[:-1], shape[-1])))
+            parts.append(_joined(rows, -2))
+        return _joined(parts, 0)
+
+    def _scores(
+        self, node: Attention, q: Bounded, k: Bounded, batch: int, row: int, known: Mapping[Node, Bounded]
+    ) -> list[Bounded]:
+        """Score and visible from this batch and row on. The rows of heads that share their keys come together."""
+        sizes = (*q.value.shape[:-1], k.value.shape[-2])
+        grouped = (*k.value.shape[:-2], sizes[-2] * self._size(node.group))
+        own = coordinates(shape := tuple(map(lift, sizes)))
+        scores, index = Scores(node.dtype, shape, ()), (own[0] + batch, *own[1:-2], own[-2] + row, own[-1])
+        functions = [spread(sunk(arg, shape, index, {node.scores: scores}), shape) for arg in node.args[3:]]
+        product = graph.Product(node.dtype, shape, node.operands[:2])
+        dots = matmul(product, q.map(operator.methodcaller("reshape", *grouped, q.value.shape[-1])), k)
+        done = self._evaluated(functions, {**known, scores: dots.map(operator.methodcaller("reshape", sizes))})
+        return [done[one].map(operator.methodcaller("reshape", *grouped, sizes[-1])) for one in functions]
 
     def _size(self, size: Expr) -> int:
         return int(formula.evaluate(size.formula(), self._values))
@@ -210,3 +215,11 @@ class _Evaluator:
             return operands[0]
         before = results.get(write.buffer.name) or self._read(write.buffer)
         return self._scatter(before, write.lens.forward, operands[0], operands[1:], write.combine, write.value)
+
+
+def _slices(length: int, step: int) -> list[slice]:
+    return [slice(start, start + max(step, 1)) for start in range(0, length, max(step, 1))]
+
+
+def _joined(parts: Sequence[Bounded], dim: int) -> Bounded:
+    return Bounded(*(torch.cat(each, dim) for each in zip(*parts)))
