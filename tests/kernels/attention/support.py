@@ -43,6 +43,7 @@ def schedulers_that_are_right(spec, sizes, spoil=None, placement=CONTIGUOUS, onl
     if spoil:
         spoil(trial.inputs)
     for variant, choice, kernel in each_kernel(spec, sizes, placement, only):
-        assert trial.mismatch(kernel, placement) == "", f"{variant}: {choice.code.label}"
+        problem = trial.mismatch(kernel, placement)
+        assert not problem, f"{variant}: {choice.code.label}: {problem}"
         names.add(choice.schedule.scheduler)
     return names
