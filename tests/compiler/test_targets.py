@@ -41,6 +41,7 @@ SAMPLES = [
     "moe_routing",
     "top_p_filter",
     "linear",
+    "causal_attention",
 ]
 
 
@@ -98,7 +99,8 @@ def test_every_scheduler_compiles(chip):
     for kernel in (*(parse_specs(text)[0] for text in NOT_IN_THE_LIBRARY), *map(LIBRARY.get, SAMPLES)):
         for choice in plan_kernel(kernel, arch=arch).choices():
             sources.setdefault(choice.schedule.scheduler, choice.code.source)
-    assert SCHEDULERS.keys() - sources.keys() == {"75": {"stream", "mma", "wgmma"}, "90": set()}.get(chip, {"wgmma"})
+    of_hopper, of_ampere = {"wgmma", "attend_wgmma"}, {"stream", "mma", "attend_mma"}
+    assert SCHEDULERS.keys() - sources.keys() == {"75": of_hopper | of_ampere, "90": set()}.get(chip, of_hopper)
     cubins = Compiler(arch, headers()).compile_all(sources.values())
     assert all(resources(cubin).registers > 4 for cubin in cubins.values())
 
