@@ -114,7 +114,7 @@ def test_the_architecture_page_lists_every_folder_and_family():
 
 
 def test_every_knob_is_documented():
-    text = page("tuning") + page("algorithms") + page("products")
+    text = page("tuning") + page("algorithms") + page("products") + page("attention")
     knobs = {knob for one in SCHEDULERS.values() for knob in one.schedule_type.knobs()}
     assert not {knob for knob in knobs if f"`{knob}`" not in text}
 

@@ -162,6 +162,7 @@ def test_a_large_store_is_warned_of_at_its_line(extra, amount):
     assert ":6:" in warning and "bf16[t, n, k]" in warning and amount in warning
 
 
-def test_scores_are_warned_of_and_a_layer_is_not():
-    assert warnings_of(["q: f16[s, d]"], ["y: f16[s, d]"], "y = (q @ q.T).softmax(-1) @ q")
+def test_stored_scores_are_warned_of_and_fused_ones_or_a_layer_are_not():
+    assert warnings_of(["q: f32[s, d]"], ["y: f32[s, d]"], "y = (q @ q.T).softmax(-1) @ q")
+    assert not warnings_of(["q: f16[s, d]"], ["y: f16[s, d]"], "y = (q @ q.T).softmax(-1) @ q")
     assert not warnings_of(["x: f16[t, d]", "w: f16[i, d]"], ["y: f16[t, d]"], "y = (x @ w.T).relu() @ w")

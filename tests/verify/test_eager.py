@@ -10,7 +10,7 @@ from fusecache.verify.pytorch.eager import traced
 from fusecache.verify.trial import Trial
 
 SPECS = {spec.name: spec for spec in load_specs("specs")}
-NO_PEER = ("linear_recurrence", "histogram", "sort_by_magnitude", "sort_pairs")
+NO_PEER = ("linear_recurrence", "histogram", "sort_by_magnitude", "sort_pairs", "ragged_attention")
 NO_PEER += ("sums_of_squares",)  # with no tensor, PyTorch is run on the GPU
 NO_PEER += ("linear_fp8_blocks", "moe_block", "moe_block_fp8")  # on a CPU it refuses these scales, sizes or ops
 

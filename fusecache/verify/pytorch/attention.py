@@ -28,10 +28,9 @@ def _attend(
     scores = modify(q.to(wide) @ k.to(wide).mT * scale).to(wide)
     is_hidden = scores == -math.inf
     weights = scores.masked_fill(is_hidden.all(-1, keepdim=True), 0).softmax(-1).masked_fill(is_hidden, 0)
-    if v.isfinite().all():
-        return (weights @ v.to(wide)).to(dtype), scores.logsumexp(-1)
-    terms = (weights[..., None] * v[..., None, :, :]).masked_fill(is_hidden[..., None], 0)
-    return terms.sum(-2).to(dtype), scores.logsumexp(-1)
+    sees_no_number = (~is_hidden).to(wide) @ (~v.isfinite()).to(wide) > 0
+    out = (weights @ v.to(wide).nan_to_num(0.0, 0.0, 0.0)).masked_fill(sees_no_number, math.nan)
+    return out.to(dtype), scores.logsumexp(-1)
 
 
 def scaled_dot_product_attention(

@@ -134,7 +134,7 @@ class Eager(KernelInterpreter):
     def _function(self, name: str) -> Callable[..., Any]:
         if name == "random_uniform":
             return lambda shape, seed, offset=0: torch.rand(shape)
-        if name in (*OWN_OPS, "bincount"):
+        if name in (*OWN_OPS, "bincount", "varlen_attn"):
             raise FusecacheError(f"PyTorch has no {name} like ours that a graph can capture")
         if name in HELPERS or (name in ATTENTION and not hasattr(torch.nn.functional, name)):
             return HELPERS.get(name) or ATTENTION[name]
