@@ -5,11 +5,12 @@
 
 namespace fc {
 
-// `Ahead` is 1 where an operand is fetched into registers, a turn before it goes to shared memory.
-template <class T, int Depth, int Width, int TileM, int TileN, int Stages, int Ahead>
+// `Ahead` is 1 where an operand is fetched into registers, a turn before it goes to shared memory. Where `Cache` is fp8,
+// keys and values lie there as they do in memory, and are widened on their way to the tensor cores.
+template <class T, class Cache, int Depth, int Width, int TileM, int TileN, int Stages, int Ahead>
 struct MmaAttention {
-  static constexpr int kAcross = TileM == 16 ? TileN / 16 : 1, kKeys = TileN / kAcross;
-  static constexpr int kKeyPanels = (Depth + 63) / 64, kPanels = kKeyPanels + (Width + 63) / 64;
+  static constexpr int kAcross = TileM == 16 ? TileN / 16 : 1, kKeys = TileN / kAcross, kLine = 128 / sizeof(Cache);
+  static constexpr int kKeyPanels = (Depth + kLine - 1) / kLine, kPanels = kKeyPanels + (Width + kLine - 1) / kLine;
 
   KeyTile<i32> queue[Stages + Ahead];  // from the one to multiply, to the one to fetch
   int filled = 0;
@@ -17,7 +18,7 @@ struct MmaAttention {
   FC_FUNCTION static int warp_row() { return kAcross == 1 ? threadIdx.x / 32 * 16 : 0; }
   FC_FUNCTION static int warp_key() { return kAcross == 1 ? 0 : threadIdx.x / 32 * 16; }
   FC_FUNCTION static u32 query_lines(int panel) { return tile_memory() + panel * TileM * 128; }
-  FC_FUNCTION static u32 lines(int stage, int panel) { return query_lines(kKeyPanels) + (stage * kPanels + panel) * TileN * 128; }
+  FC_FUNCTION static u32 lines(int stage, int panel) { return query_lines((Depth + 63) / 64) + (stage * kPanels + panel) * TileN * 128; }
 
   FC_FUNCTION const KeyTile<i32>& present() const { return queue[0]; }
   FC_FUNCTION const KeyTile<i32>& to_fill() const { return queue[Stages - 1]; }
@@ -73,16 +74,87 @@ struct MmaAttention {
     }
   }
 
-  template <bool Folded, class Modify>
-  FC_FUNCTION void attend(f32 (&sums)[Width / 2], Softmax<Folded>& softmax, Modify modify) const {
+  // Of the low halves of two words, which are f16.
+  template <class Widen>
+  FC_FUNCTION static u32 widened(u32 first, u32 second, Widen widen) {
+    return to_narrow_pair<T>(widen(from_f16(u16(first))), widen(from_f16(u16(second))));
+  }
+
+  // A thread gets four neighbours along a key, where `mma_sync` means two pairs. So it takes the same four of the queries.
+  template <class Widen>
+  FC_FUNCTION void multiply_keys(f32 (&scores)[8], Widen widen) const {
+#pragma unroll
+    for (int depth = 0; depth < Depth; depth += 32) {
+      u32 keys[4];
+      load_square<false>(keys, present_lines(depth / 128), warp_key(), depth / 2);
+#pragma unroll
+      for (int step = 0; step < 2 && depth + 16 * step < Depth; ++step) {
+        const u32 place = query_lines(depth / 64) + swizzled(threadIdx.x % 32 / 4, depth % 64 + 16 * step + threadIdx.x % 4 * 4);
+        u32 above[2], below[2];
+        read_pair(above, place), read_pair(below, place + 8 * 128);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const u32 word = keys[2 * step + half], low = pair_from_fp8<Cache>(word), high = pair_from_fp8<Cache>(word >> 16);
+          mma_sync<T>(scores + 4 * half, {above[0], below[0], above[1], below[1]}, widened(low, low >> 16, widen), widened(high, high >> 16, widen));
+        }
+      }
+    }
+  }
+
+  // Of each 16 columns, the even ones go to the first 8 sums and the odd ones to the others. `gather` undoes that.
+  template <class Widen>
+  FC_FUNCTION void add_values(f32 (&sums)[Width / 2], const f32 (&weights)[8], Widen widen) const {
+    u32 left[4];
+    pack_weights<T>(left, weights);
+#pragma unroll
+    for (int column = 0; column < Width; column += 32) {
+      u32 values[4];
+      load_square<true>(values, present_lines(kKeyPanels + column / 128), warp_key(), column / 2);
+#pragma unroll
+      for (int step = 0; step < 2 && column + 16 * step < Width; ++step) {
+        u32 keys[4];  // two columns of each of the thread's four
+#pragma unroll
+        for (int i = 0; i < 4; ++i) keys[i] = pair_from_fp8<Cache>(values[2 * step + i / 2] >> i % 2 * 16);
+#pragma unroll
+        for (int shift = 0; shift < 32; shift += 16)
+          mma_sync<T>(sums + column / 2 + 8 * step + shift / 4, left, widened(keys[0] >> shift, keys[1] >> shift, widen),
+                      widened(keys[2] >> shift, keys[3] >> shift, widen));
+      }
+    }
+  }
+
+  // From columns 4t to 4t + 3 in the t-th lane of four, to 2t, 2t + 1, 2t + 8 and 2t + 9.
+  FC_FUNCTION static void restore_columns(f32 (&sums)[Width / 2]) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int first = 0; first < Width / 2; first += 8) {
+      f32 own[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const auto theirs = [&](int pair) {
+          return as_f32(word_from_lane(bits_of(sums[first + i % 2 * 4 + (i & 2) + pair]), lane / 4 * 4 + i / 4 * 2 + lane % 4 / 2));
+        };
+        const f32 low = theirs(0), high = theirs(1);
+        own[i] = lane % 2 ? high : low;
+      }
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sums[first + i] = own[i];
+    }
+  }
+
+  // With an fp8 cache, the last two give what an element of a key and of a value stands for.
+  template <bool Folded, class Modify, class WidenKey = int, class WidenValue = int>
+  FC_FUNCTION void attend(f32 (&sums)[Width / 2], Softmax<Folded>& softmax, Modify modify, WidenKey key = 0, WidenValue value = 0) const {
     cp_async_commit_group();
     if (!present().exists) return;
     f32 scores[kKeys / 2] = {};
-    multiply_keys(scores);
+    if constexpr (is_fp8<Cache>) multiply_keys(scores, key);
+    else multiply_keys(scores);
     modify(scores, present().first + warp_key(), present().is_partial);
     softmax.add(scores);
     if (ballot(softmax.rescale[0] != 1 || softmax.rescale[1] != 1)) softmax.rescale_sums(sums);
-    add_values(sums, scores);
+    if constexpr (is_fp8<Cache>) add_values(sums, scores, value);
+    else add_values(sums, scores);
   }
 
   // Adds up, in a fixed order, what warps have for the same rows. True in the warps that then have results.
@@ -113,6 +185,9 @@ struct MmaAttention {
         if (i % 4 == 0) read_vector(theirs, place(other, i));
         sums[i] = sums[i] * softmax.rescale[i / 2 % 2] + as_f32(theirs[i % 4]) * weights[i / 2 % 2];
       }
+    }
+    if constexpr (is_fp8<Cache>) {
+      if (!warp) restore_columns(sums);
     }
     return !warp;
   }

@@ -6,7 +6,7 @@ With 16 rows it is the kernel for decoding on every chip, whose time is that of 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fusecache.codegen.loops import ThreadBlock
@@ -18,7 +18,8 @@ from fusecache.lower.nests import Nest
 from ..family import Launch
 from ..schedule import Option
 from ..tensor_cores.filling import Filler
-from ..tensor_cores.operands import Route
+from ..tensor_cores.operands import Operand, Route
+from .raw_cache import raw_cache, write_widen
 from .scores import write_modify
 from .tiles import TileSchedule, TileScheduler
 
@@ -34,9 +35,13 @@ class MmaSchedule(TileSchedule):
 class MmaScheduler(TileScheduler[MmaSchedule]):
     schedule_type, headers = MmaSchedule, ("attend_mma.cuh",)
 
-    @property
-    def _computes(self) -> bool:
-        return any(operand.route is Route.COMPUTED for operand in self.operands[1:])
+    def staged(self, schedule: TileSchedule) -> Sequence[Operand]:
+        """With more rows, several warps would each widen the same keys."""
+        own = super().staged(schedule)
+        return (schedule.tile_m == 16 and raw_cache(own, self.axes.batch)) or own
+
+    def _computes(self, schedule: MmaSchedule) -> bool:
+        return any(operand.route is Route.COMPUTED for operand in self.staged(schedule))
 
     def _room(self, schedule: MmaSchedule) -> int:
         """For so many stages."""
@@ -45,10 +50,10 @@ class MmaScheduler(TileScheduler[MmaSchedule]):
 
     def _stages(self, schedule: MmaSchedule) -> int:
         """What is computed waits in registers instead."""
-        return 2 if self._computes else min(schedule.stages, self._room(schedule))
+        return 2 if self._computes(schedule) else min(schedule.stages, self._room(schedule))
 
     def _tile(self, tile_m: int, head: int) -> MmaSchedule:
-        is_wide = sum(self.panels(TileSchedule(head=head))) > 4
+        is_wide = sum(self.panels(TileSchedule(tile_m, head=head))) > 4
         return MmaSchedule(tile_m, 32 if is_wide else 64, 3 if tile_m == 16 else 2, head)
 
     def defaults(self, peel: bool) -> list[Option]:
@@ -70,13 +75,16 @@ class MmaScheduler(TileScheduler[MmaSchedule]):
         return WARP * (schedule.tile_n if schedule.tile_m == 16 else schedule.tile_m) // 16
 
     def launch(self, schedule: MmaSchedule) -> Launch:
-        shared_bytes = self.query_bytes(schedule) + self._stages(schedule) * self.stage_bytes(schedule)
-        return Launch.of(self._threads(schedule))._replace(shared_bytes=lift(shared_bytes + _ALIGNMENT_BYTES))
+        warps, threads = schedule.tile_n // 16, self._threads(schedule)
+        gathered = (warps - 1) * WARP * (2 * self.padded(schedule)[1] + 16) if schedule.tile_m == 16 else 0
+        stages = max(self._stages(schedule) * self.stage_bytes(schedule), gathered)
+        return Launch.of(threads)._replace(shared_bytes=lift(self.query_bytes(schedule) + stages + _ALIGNMENT_BYTES))
 
     def emit(self, scope: Scope, nest: Nest, schedule: MmaSchedule, block: ThreadBlock) -> Expr:
         depth, width = self.padded(schedule)
-        shape = (self.operands[0].dtype, depth, width, schedule.tile_m, schedule.tile_n, self._stages(schedule))
-        scope.emit(f"fc::MmaAttention<{', '.join(map(str, shape))}, {int(self._computes)}> pipe;")
+        staged, tile = self.staged(schedule), (schedule.tile_m, schedule.tile_n, self._stages(schedule))
+        shape = (self.operands[0].dtype, staged[0].dtype, depth, width, *tile, int(self._computes(schedule)))
+        scope.emit(f"fc::MmaAttention<{', '.join(map(str, shape))}> pipe;")
         rows = self.open_tile(scope, schedule, block.number)
         self._fill_queries(scope, schedule)
         tiles, top = (
@@ -84,10 +92,13 @@ class MmaScheduler(TileScheduler[MmaSchedule]):
             scope.declare("i32", "warp_row", "m0 + pipe.warp_row()"),
         )
         write_modify(scope, self, top, 16 if schedule.tile_m == 16 else schedule.tile_n)
+        widens = [write_widen(scope, *pair) for pair in zip(self.operands[1:], staged) if pair[0] != pair[1]]
+        if widens and width <= 128:  # widening takes many instructions, which further warps hide
+            scope.context.fewest_blocks = 4
         scope.emit(f"f32 acc[1][{width // 2}] = {{}};")
         with scope.block(f"while (pipe.advance({tiles}.next()))", pragma="unroll 1") as turn:
             self._fill_keys(scope, turn, schedule, tiles)
-            turn.emit("pipe.attend(acc[0], softmax, modify);")
+            turn.emit(f"pipe.attend({', '.join(['acc[0]', 'softmax', 'modify', *widens])});")
         scope.emit("return;", f"!pipe.gather(acc[0], softmax) || {top} >= {scope.context.size(self.rows, 'rows')}")
         self.write_results(scope, schedule, top)
         return self.tile_count(schedule)
@@ -95,7 +106,7 @@ class MmaScheduler(TileScheduler[MmaSchedule]):
     def _fill_queries(self, scope: Scope, schedule: MmaSchedule) -> None:
         with scope.block("") as own:
             filler = Filler(own, self.operands[0], "m0", schedule.tile_m, self._threads(schedule))
-            for panel in map(str, range(self.panels(schedule)[0])):
+            for panel in map(str, range(self.query_panels(schedule))):
                 if filler.is_computed:
                     filler.patches.fetch(own, filler.column(panel), registers := filler.patches.registers(own))
                     filler.write(own, panel, f"pipe.query_lines({panel})", registers)
@@ -108,7 +119,7 @@ class MmaScheduler(TileScheduler[MmaSchedule]):
         panels = [(0, panel) for panel in range(depth)] + [(1, panel) for panel in range(width)]
         with turn.block("if (pipe.to_fill().exists)") as lines, lines.block("") as filling:
             fillers = [
-                Filler(lines, self.operands[1], "pipe.to_fill().first", schedule.tile_n, threads),
+                Filler(lines, self.staged(schedule)[0], "pipe.to_fill().first", schedule.tile_n, threads),
                 self.value_filler(lines, schedule, threads, tiles, "pipe.to_fill()"),
             ]
             ahead = {one: fillers[one[0]].patches.registers(scope) for one in panels if fillers[one[0]].is_computed}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -69,12 +70,20 @@ class TileScheduler(AttentionScheduler[T]):
         depth, width = (size.constant or schedule.head for size in (self.depth, self.width))
         return max(-(-depth // 16) * 16, 16), next(one for one in _WIDTHS if one >= width)
 
+    def staged(self, schedule: TileSchedule) -> Sequence[Operand]:
+        """The keys and the values as shared memory has them."""
+        return self.operands[1:]
+
     def panels(self, schedule: TileSchedule) -> tuple[int, int]:
-        depth, width = (-(-size // PANEL) for size in self.padded(schedule))
+        """The lines of shared memory that a key takes, and a value."""
+        depth, width = (-(-size * self.staged(schedule)[0].dtype.size // LINE_BYTES) for size in self.padded(schedule))
         return depth, width
 
+    def query_panels(self, schedule: T) -> int:
+        return -(-self.padded(schedule)[0] // PANEL)
+
     def query_bytes(self, schedule: T) -> int:
-        return self.panels(schedule)[0] * schedule.tile_m * LINE_BYTES
+        return self.query_panels(schedule) * schedule.tile_m * LINE_BYTES
 
     def stage_bytes(self, schedule: T) -> int:
         return sum(self.panels(schedule)) * schedule.tile_n * LINE_BYTES
@@ -110,7 +119,7 @@ class TileScheduler(AttentionScheduler[T]):
 
     def value_filler(self, scope: Scope, schedule: T, threads: int, tiles: str, tile: str) -> Filler:
         """It puts zeros for the keys that no row sees, whose values may be NaN."""
-        filler = Filler(scope, self.operands[2], f"{tile}.first", schedule.tile_n, threads)
+        filler = Filler(scope, self.staged(schedule)[1], f"{tile}.first", schedule.tile_n, threads)
         filler.zero_unless([scope.declare("bool", "shows", f"{tiles}.shows({tile}, {line})") for line in filler.lines])
         return filler
 

@@ -54,7 +54,9 @@ class WgmmaScheduler(TileScheduler[WgmmaSchedule]):
         return min((room - stages * stage) // queries, 2), stages
 
     def _tile(self, head: int) -> WgmmaSchedule:
-        large = WgmmaSchedule(_TILE_M, 128, 2, head)
+        """A tile of small heads takes less time than a load from memory, so more of them must be on their way."""
+        is_small = sum(self.panels(TileSchedule(head=head))) == 2
+        large = WgmmaSchedule(_TILE_M, 128, 4 if is_small else 2, head)
         return replace(large, tile_n=64) if self.objection(large) else large
 
     def defaults(self, peel: bool) -> list[Option]:
@@ -62,7 +64,7 @@ class WgmmaScheduler(TileScheduler[WgmmaSchedule]):
 
     def candidates(self, sizes: Mapping[str, int], peel: bool) -> list[WgmmaSchedule]:
         head = next((one for one in self.heads if one >= max(self.depth.at(sizes), self.width.at(sizes))), 0)
-        found = [WgmmaSchedule(_TILE_M, *knobs, head) for knobs in itertools.product((64, 128), (2, 3))]
+        found = [WgmmaSchedule(_TILE_M, *knobs, head) for knobs in itertools.product((64, 128), (2, 3, 4))]
         usable = [one for one in found if self.rows.at(sizes) > FEW_ROWS // 2 and not self.objection(one)]
         return list(dict.fromkeys(replace(one, stages=self._slots(one)[1]) for one in usable))
 

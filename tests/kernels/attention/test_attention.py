@@ -220,3 +220,21 @@ def test_the_reference_notices_a_scale_that_is_2_percent_off_and_one_lost_key(ri
     spoil_code(monkeypatch, right, wrong)
     with pytest.raises(AssertionError, match="elements are wrong"):
         schedulers_that_are_right(attention_spec(flex()), SIZES, only="any size: attend_mma tile_m=64")
+
+
+@pytest.mark.parametrize(
+    ("cache", "d", "scale", "is_raw"),
+    [
+        ("f8e4m3", 80, "scales[0, :, 0, None, None]", True),
+        ("f8e5m2", 256, "0.3", True),
+        ("f8e4m3", 64, "scales[..., None]", False),
+    ],
+)
+def test_a_scaled_fp8_cache_stays_fp8_in_shared_memory_unless_each_token_has_a_scale(cache, d, scale, is_raw):
+    inputs = [f"q: f16[b, h, m, {d}]", f"k: {cache}[b, g, n, {d}]", f"v: {cache}[b, g, n, {d}]", "scales: f16[b, g, n]"]
+    compute = f"y = F.scaled_dot_product_attention(q, k.half() * {scale}, v.half() * {scale}, enable_gqa=True)"
+    (spec,) = parse_specs(spec_text(inputs, [f"y: f16[b, h, m, {d}]"], compute))
+    sizes = {"b": 1, "h": 4, "m": 7, "g": 2, "n": 300}
+    assert schedulers_that_are_right(spec, sizes, only="tile_m=16") == {"attend_mma"}
+    (step,) = plan_of(spec).variants[-1].steps
+    assert (f"MmaAttention<f16, {cache}" in step.choices[0].code.source.text) == is_raw

@@ -44,6 +44,7 @@ inline u32 read_half(u32 from) { return at<u16>(from); }
 inline void write_byte(u32 to, u32 bits) { at<u8>(to) = bits; }
 inline void write_word(u32 to, u32 word) { at<u32>(to) = word; }
 inline u32 read_word(u32 from) { return at<u32>(from); }
+inline void read_pair(u32* words, u32 from) { memcpy(words, &at<u64>(from), 8); }
 inline void read_vector(u32* words, u32 from) { memcpy(words, &at<Line>(from), 16); }
 
 inline void write_vector(u32 to, u32 a, u32 b, u32 c, u32 d) {
