@@ -85,7 +85,7 @@ def drawn(seed):
         inputs = [f"keys: {cache}[b, n, g, {d}]", f"values: {cache}[b, g, n, {e}]"]
         lines.append("k, v = keys.transpose(1, 2).to(q.dtype), values.to(q.dtype)")
     if cache != dtype and draw.random() < 0.5:
-        lines.append("k, v = k * 0.3, v * slopes[:g, None, None]")
+        lines.append("k, v = k * 0.3, (v * slopes[:g, None, None]).to(q.dtype)")
     lines.append(f"mask = create_block_mask(lambda a, head, i, j: {_mask(draw, 2)}, b, h, m, n)")
     lines.append(f"out, lse = flex_attention(q, k, v, lambda s, a, head, i, j: {score}, mask, None, True, True)")
     result, shape = draw.choice(_EPILOGUES[:2] * 3 + _EPILOGUES)
