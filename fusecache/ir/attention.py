@@ -44,6 +44,7 @@ class Attention(Node):
     last dim. Then come score and visible, which are elementwise over `[..., heads, queries, keys]`.
 
     The field "out" is the result. "lse" has the same shape, with the logsumexp of each row's scores all along that row.
+    "excess" is likewise what rounding took from that, which is all that the keys' count adds where scores are huge.
     With `parts` there is a further dim in front, and the parts take chunks of the keys in turn.
     """
 
@@ -97,6 +98,10 @@ def attention(q: Node, k: Node, v: Node, score: Node, visible: Node | None = Non
     return Attention(q.dtype, (*q.shape[:-1], v.shape[-1]), args, "out", group, None)
 
 
+def _needs_scores(node: Node) -> bool:
+    return any(isinstance(one, Scores) for one in postorder([node], lambda one: isinstance(one, Attention)))
+
+
 def _is_hiding(node: Node) -> bool:
     while isinstance(node, View) and not node.args[0].shape:
         node = node.args[0]
@@ -121,6 +126,8 @@ def _without_masks(node: Node, depth: int) -> tuple[Node, list[Node]]:
         # A branch that has dims may be out of range where it is not chosen.
         return node if other.shape else other, [Choose(BOOL, node.shape, tuple(shows), node.conditions)]
     if isinstance(node, Elementwise) and node.op == "where" and any(map(_is_hiding, node.args[1:])):
+        if _needs_scores(node.args[0]):
+            return node, []
         condition, hides_first = node.args[0], _is_hiding(node.args[1])
         rest, conditions = _without_masks(node.args[1 + hides_first], depth - 1)
         return rest, [graph.elementwise("logical_not", condition) if hides_first else condition, *conditions]
@@ -130,7 +137,7 @@ def _without_masks(node: Node, depth: int) -> tuple[Node, list[Node]]:
         if len(terms) == len(args):
             terms = [graph.elementwise(node.op, *args, dtype=node.dtype)]
         return [*terms, graph.constant(0, node.dtype)][0], [one for own in conditions_of_each for one in own]
-    if isinstance(node, (View, graph.Input)):
+    if isinstance(node, (View, graph.Input)) and not _needs_scores(node):
         return node, [graph.elementwise("ne", node, graph.constant(-math.inf, node.dtype), dtype=BOOL)]
     return node, []
 

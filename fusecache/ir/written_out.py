@@ -34,7 +34,10 @@ def as_attention(node: Node) -> Node | None:
     q, k, v = map(_with_heads, (*factors, v))
     scores = Scores(node.dtype, (*q.shape[:-1], shape[-1]), ())
     function, read = (sunk(one, scores.shape, coordinates(scores.shape)[-len(shape) :]) for one in (score, *products))
-    out = attention(q, k, v, _replaced(function, read, scores))
+    function = _replaced(function, read, scores)
+    if _source(products[0]) in postorder([function]):  # it is reduced too, and so stored anyway
+        return None
+    out = attention(q, k, v, function)
     is_empty = graph.elementwise("eq", out.sibling("lse"), graph.constant(-math.inf, node.dtype), dtype=BOOL)
     result = graph.elementwise("where", is_empty, graph.constant(math.nan, node.dtype), out)
     return graph.through(result, reshape(out.shape, node.shape)).named(node.label)
@@ -69,7 +72,10 @@ def _softmax_operand(node: Node) -> Node | None:
     if not _is_op(shifted := weights.args[0], "sub"):
         return None
     score, top = shifted.args
-    return score if _reduces_rows(total, "sum", weights) and _reduces_rows(top, "max", score) else None
+    if not (_reduces_rows(total, "sum", weights) and _reduces_rows(top, "max", score)):
+        return None
+    is_shifted_twice = _is_op(score, "sub") and _reduces_rows(score.args[1], "max", score.args[0])
+    return score.args[0] if is_shifted_twice else score
 
 
 def _reduces_rows(node: Node, monoid: str, operand: Node) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Collection, Generator, Mapping
 from typing import NamedTuple
@@ -260,6 +261,8 @@ class Puller:
         return result if has_blocks else functools.reduce(functools.partial(compute, "mul"), factors, result)
 
     def _attention(self, node: Attention, request: Request) -> Pulling:
+        if 0 in (*node.shape, node.args[1].shape[-2]):
+            return Literal(node.dtype, (), -math.inf if node.field == "lse" else 0)
         self._places[node] += 1
         if request.guards or self._places[node] > _MAX_PLACES_OF_A_REDUCTION:
             raise MustStore({node: "it is not read in the order in which it is made"})
@@ -272,7 +275,8 @@ class Puller:
         args, lines = [], (query, (*shared, axes.key), (*shared, axes.key))
         for own, line, position in zip(node.operands, lines, (axes.depth, axes.depth, axes.column)):
             operand = self._operands[own] if self._operands.get(own) in self._prologues else own
-            args.append(value := (yield from self._operand(operand, line, position)))
+            value = Literal(own.dtype, (), 0) if 0 in own.shape else (yield from self._operand(operand, line, position))
+            args.append(value)
             is_across = isinstance(value, Load) and not value.inputs() and not runs_along(value, position)
             if is_across and graph.storage_dtype(own).size == 2 and own.shape[-1] != 1 and own not in self._stored:
                 raise MustStore({own: "attention needs each head's elements side by side"})

@@ -2,7 +2,8 @@
 
 Everything is first computed where it is used. A node that cannot be gets a workspace buffer and pieces of its own.
 Pieces then sit at the earliest level that their inputs allow, except that writes to inputs come last, where they
-cannot disturb a reader. Within a level nothing depends on anything, so whatever fits together is fused.
+cannot disturb a reader. early_writes.py has the exception. Within a level nothing depends on anything, so whatever fits
+together is fused.
 """
 
 from __future__ import annotations
@@ -121,9 +122,11 @@ class _Segmenter:
         self._nests: dict[int, list[Nest]] = {}
         self._stored: dict[Node, Buffer] = {}
         self._reasons: dict[Buffer, str] = {}
-        self._producers: dict[Buffer, list[int]] = {}
+        early = [one for one in self._updates if self._writes[one].buffer.name in strategy.written_first]
+        self._late = [one for one in self._updates if one not in early]
+        self._producers: dict[Buffer, list[int]] = {self._writes[one].buffer: [one] for one in early}
         self._fills: dict[Buffer, Fill] = {}
-        self._delays = dict.fromkeys(self._updates, 0)
+        self._delays = dict.fromkeys(self._late, 0)
         self._notes: list[str] = []
         products = [node for node in postorder(program.roots()) if isinstance(node, graph.Product)]
         of_bytes = (arg for node in products if node.is_fp8 or node.dtype == I32 for arg in node.operands)
@@ -281,7 +284,7 @@ class _Segmenter:
     def _resolve_a_hazard(self, fused: dict[int, list[Nest]]) -> bool:
         """Finds a write to an input that comes too early for a read or for another write, and mends that."""
         nests = [(level, nest) for level in fused for nest in fused[level]]
-        updates = [(level, nest, o) for level, nest in nests for o in nest.outputs if o.store.write in self._updates]
+        updates = [(level, nest, o) for level, nest in nests for o in nest.outputs if o.store.write in self._late]
         if not updates:
             return False
         for (level, _, a), (other_level, _, b) in itertools.permutations(updates, 2):
@@ -293,7 +296,7 @@ class _Segmenter:
                 for level, nest, output in updates:
                     if read.load.buffer != output.store.buffer or read_level < level or not clashes(read, nest, output):
                         continue
-                    if read.output.store.write not in self._updates:
+                    if read.output.store.write not in self._late:
                         return self._delay(output.store.write, "after other threads have read it")
                     return self._copy_operands(read.output.store.write, output.store.buffer)
         return False
@@ -312,7 +315,7 @@ class _Segmenter:
         self._store({operand.named(old.value.label): reason for operand in operands})
         self._writes[write] = old._replace(value=operands[0], indices=tuple(operands[1:]))
         del self._nests[write]
-        self._delays = dict.fromkeys(self._updates, 0)
+        self._delays = dict.fromkeys(self._late, 0)
         self._notes.clear()
         return True
 

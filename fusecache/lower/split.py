@@ -19,6 +19,7 @@ from fusecache.ir.written_out import as_attention
 
 from .carry import carried
 from .cost import blocks_to_saturate
+from .early_writes import with_early_writes
 from .parts import Parts, as_shifted, by_dims, in_chunks, in_two_steps, shifted_in_two_steps, waits_for_its_shift
 from .pieces import LONGEST_UNROLLED
 from .prologues import where_prologues_save_passes
@@ -52,6 +53,7 @@ class Strategy(NamedTuple):
     repacks: bool = False  # matrix products read aligned copies of their operands
     is_shortcut: bool = False  # it has code for aligned tensors alone, and leaves the others to a later strategy
     serves_many_sizes: bool = False  # of a shortcut: it needs code for more than one kind of size
+    written_first: frozenset[str] = frozenset()  # the inputs that are read only after their write
     saves_passes: bool = False  # products compute even the operands that are as large as what they are made from
 
 
@@ -61,24 +63,27 @@ def strategies(program: Program, ordered: bool = False, keeps_products: bool = F
     With `ordered` there is one, since each adds in an order of its own. `keeps_products` is for a spec that pins knobs.
     """
     if ordered:
-        return [Strategy("", (), _prepared(program, keeps_products), frozenset())]
+        program, written_first = _prepared(program, keeps_products)
+        return [Strategy("", (), program, frozenset(), written_first=written_first)]
     fused = program if keeps_products else program.rewritten(lambda node: as_attention(node) or node)
-    own = _of_program(_prepared(program, keeps_products), keeps_products)
+    own = _of_program(program, keeps_products)
     if fused.roots() != program.roots():  # what tensor cores cannot read in place still runs as it was written
-        usual = (one for one in _of_program(_prepared(fused, False), False) if not one.is_rare)
+        usual = (one for one in _of_program(fused, False) if not one.is_rare)
         own[:0] = (_as_shortcut(one, FUSED_ATTENTION) for one in usual)
     return [
         one for strategy in own for one in (*_with_keys_split(strategy), strategy) if all(map(_may_hold, one.guards))
     ]
 
 
-def _prepared(program: Program, keeps_products: bool) -> Program:
+def _prepared(program: Program, keeps_products: bool) -> tuple[Program, frozenset[str]]:
     program = program if keeps_products else program.rewritten(as_sum)
-    return program.rewritten(functools.partial(_by_rows, swept=_swept_by_rows(program)))
+    return with_early_writes(program.rewritten(functools.partial(_by_rows, swept=_swept_by_rows(program))))
 
 
 def _of_program(program: Program, keeps_products: bool) -> list[Strategy]:
-    return [*_for_special_sizes(program, keeps_products), *_for_any_size(program)]
+    program, written_first = _prepared(program, keeps_products)
+    found = (*_for_special_sizes(program, keeps_products), *_for_any_size(program))
+    return [one._replace(written_first=written_first) for one in found]
 
 
 def _as_shortcut(strategy: Strategy, label: str) -> Strategy:

@@ -16,7 +16,7 @@ from fusecache.ir import graph
 from fusecache.ir.attention import KEYS_IN_A_CHUNK, Attention
 from fusecache.ir.dag import postorder
 from fusecache.ir.expr import Expr, ceil_div, lift, maximum, minimum, product
-from fusecache.ir.graph import Node, elementwise
+from fusecache.ir.graph import Elementwise, Node, elementwise
 from fusecache.ir.lens import coordinates
 from fusecache.ir.program import Program
 
@@ -58,6 +58,13 @@ def _parts(node: Attention) -> Expr:
     return maximum(minimum(minimum(slots // maximum(_tiles(node), 1), chunks), _MOST_PARTS), 1)
 
 
+def _may_have_huge_ties(node: Attention) -> bool:
+    """As in a row that a mask of -1e9 covers whole. Scaling alone makes none, and spares a third of the workspace."""
+    steps = postorder([node.args[3]], lambda one: one not in node.inner)
+    ops = (one.op if isinstance(one, Elementwise) else one.tag for one in steps if one.shape)
+    return not {"Scores", "mul", "div", "tanh_approx"}.issuperset(ops)
+
+
 def _in_parts(node: Node) -> Node:
     if not isinstance(node, Attention) or not _may_split(node):
         return node
@@ -71,7 +78,10 @@ def _in_parts(node: Node) -> Node:
 
     top = graph.reduce("max", (0,), lse)
     top = unless(top, -math.inf, top)
-    weights = elementwise("exp_of_negative", elementwise("sub", lse, graph.view(top, shape, coordinates(shape)[1:])))
+    exponent = elementwise("sub", lse, graph.view(top, shape, coordinates(shape)[1:]))
+    if _may_have_huge_ties(node):
+        exponent = elementwise("add", exponent, out.sibling("excess"))
+    weights = elementwise("exp_of_negative", exponent)
     total = graph.reduce("sum", (0,), weights)
     if node.field == "lse":
         return elementwise("add", top, elementwise("log", total))

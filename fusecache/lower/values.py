@@ -181,7 +181,7 @@ class AttentionAxes(NamedTuple):
 class Attend(Indexed):
     """An element of a field of `ir.attention.Attention`, whose arguments it has along the axes that it binds.
 
-    In a nest those are the nest's own axes, and its index is `(batch, row, column)`, or for "lse" `(batch, row)`.
+    In a nest those are the nest's own axes, and its index is `(batch, row)`, with `column` too for "out".
     """
 
     tag = "Attend"

@@ -151,3 +151,19 @@ def test_the_manuals_example_is_one_launch():
     (example,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/attention.md").read_text(encoding="utf-8"), re.DOTALL)
     (variant,) = plan_kernel(*parse_specs(example)).cases[0].variants
     assert len(variant.steps) == 1 and not variant.segmentation.workspace
+
+
+@pytest.mark.parametrize(("keys", "size", "expected"), [(0, 8, 0.0), (3, 0, 1.0)])
+def test_sizes_that_are_declared_as_0(keys, size, expected):
+    shapes = {"q": (1, 1, 4, size), "k": (1, 1, keys, size), "v": (1, 1, keys, 8)}
+    inputs, compute = [f"{n}: bf16{list(s)}" for n, s in shapes.items()], "y = F.scaled_dot_product_attention(q, k, v)"
+    y = results(inputs, ["y: f32[1, 1, 4, 8]"], compute, *(torch.ones(shape).bfloat16() for shape in shapes.values()))
+    torch.testing.assert_close(y, torch.full_like(y, expected))
+
+
+def test_a_window_that_is_an_argument_has_no_limit_where_it_is_negative():
+    compute = "y = varlen_attn(q * 0, q, q, starts, starts, t, t, window_size=(left, 0))"
+    kernel = kernel_of(["q: f32[t, 1, 1]", "starts: i32[2]", "left: int"], ["y: f32[t, 1, 1]"], compute)
+    q, starts = torch.arange(4.0, device=DEVICE).view(4, 1, 1), torch.tensor([0, 4], device=DEVICE).int()
+    got = torch.stack([kernel(q, starts, left).flatten() for left in (-1, 0, 1)]).cpu()
+    torch.testing.assert_close(got, torch.tensor([[0, 0.5, 1, 1.5], [0, 1, 2, 3], [0, 0.5, 1.5, 2.5]]))

@@ -14,14 +14,13 @@ from fusecache.ir.lens import coordinates
 from fusecache.ir.printer import bracketed
 
 from .. import trace
-from ..numbers import Number, plain
+from ..numbers import NUMBER_TYPES, Number, arithmetic, kind_of, plain
 from ..source import Problem
 from ..tensor import Tensor, apply, describe
 from .attention import Operands, asks_for_lse, logsumexp_of, op
 from .counting import searchsorted
 from .indexing import lookup
 from .pointwise import retyped, where
-from .registry import Sizes
 from .views import flatten, transpose, unsqueeze
 
 
@@ -52,7 +51,7 @@ def varlen_attn(
     *,
     return_aux: Any = None,
     scale: Number | None = None,
-    window_size: Sizes = (-1, -1),
+    window_size: Any = (-1, -1),
     enable_gqa: bool = False,
     seqused_k: Tensor | None = None,
     block_table: Tensor | None = None,
@@ -62,8 +61,9 @@ def varlen_attn(
         got = ", ".join(bracketed(one.shape) for one in (query, key, value, cu_seq_q))
         hint = "they are [tokens, heads, size], or with block_table [pages, page, heads, size], and [sequences + 1]"
         raise Problem(f"varlen_attn cannot take {got}", hint)
-    if not isinstance(window_size, tuple) or len(window_size) != 2:
-        raise Problem(f"window_size must be (left, right), and is {describe(window_size)}")
+    reaches = window_size if isinstance(window_size, tuple) else ()
+    if [isinstance(one, NUMBER_TYPES) and kind_of(one) for one in reaches] != ["int", "int"]:
+        raise Problem(f"window_size must be two integers, left and right, and is {describe(window_size)}")
     trace.require_at_most(1, cu_seq_q.shape[0], "cu_seq_q must start with a 0")
     count, token = cu_seq_q.shape[0] - 1, _count_up(query.shape[0])
     _check_integers("cu_seq_q", cu_seq_q, count + 1)
@@ -104,6 +104,7 @@ def varlen_attn(
     return (out, logsumexp_of(node)) if return_aux is not None and asks_for_lse(return_aux) else out
 
 
-def _within(op: str, bound: Tensor, window: Tensor, reach: int | Expr) -> Tensor:
+def _within(op: str, bound: Tensor, window: Tensor, reach: Number) -> Tensor:
     """A negative reach has no limit."""
-    return bound if isinstance(reach, int) and reach < 0 else apply(op, bound, window)
+    is_open, limited = arithmetic("lt", reach, 0), apply(op, bound, window)
+    return (bound if is_open else limited) if isinstance(is_open, bool) else where(is_open, bound, limited)

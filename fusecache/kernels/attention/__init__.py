@@ -32,7 +32,8 @@ class Attention(Family):
         chip, batch_invariant = usable[0].target
         has = {"attend_wgmma": chip.has_wgmma, "attend_mma": chip.has_mma}
         available = [one for one in usable[:-1] if has[one.name] and not batch_invariant]
-        return super().choose([*available, usable[-1]], pins)
+        chosen = [*available, usable[-1]]
+        return chosen if pins.get("scheduler") == "attend_wgmma" else super().choose(chosen, pins)
 
     def pinnable(self, usable: list[Scheduler[Any]], chosen: list[Scheduler[Any]]) -> list[Scheduler[Any]]:
         return usable  # a pin may be meant for another chip

@@ -5,6 +5,16 @@
 
 namespace fc {
 
+template <class F>
+struct Logsumexp {
+  F lse, excess;  // the second is what rounding took from the first
+
+  FC_FUNCTION static Logsumexp of(F top, F total) {
+    const F logarithm = log(total), sum = top + logarithm;
+    return {sum, total == 0 ? 0 : top - sum + logarithm};
+  }
+};
+
 // `score` is -inf for a hidden key. `finish` gets a column, its result and the row's logsumexp.
 template <class F, class I, class Tiles, class Score, class Value, class Finish>
 FC_FUNCTION void attend_row(const Tiles& all_tiles, I width, Score score, Value value, Finish finish) {
@@ -38,10 +48,10 @@ FC_FUNCTION void attend_row(const Tiles& all_tiles, I width, Score score, Value 
       for (int i = 0; i < kColumns; ++i) sums[i] = sums[i] * rescale + part[i];
     }
     reduce_in_warp(total, 32);
-    const F lse = top + log(total.value), inverse = total.value == 0 ? 0 : 1 / total.value;
+    const F inverse = total.value == 0 ? 0 : 1 / total.value;
 #pragma unroll 1
     for (I column = left + lane; column < minimum<I>(left + 32 * kColumns, width); column += 32) {
-      finish(column, sums[0] * inverse, lse);
+      finish(column, sums[0] * inverse, Logsumexp<F>::of(top, total.value));
 #pragma unroll
       for (int i = 1; i < kColumns; ++i) sums[i - 1] = sums[i];
     }

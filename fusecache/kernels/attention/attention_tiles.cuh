@@ -66,7 +66,7 @@ struct Softmax {
 
   // Divides the sums. False if `attend_row` must do the warp's rows again, as where a hidden NaN met a weight of 0.
   template <int Count>
-  FC_FUNCTION bool finish(f32 (&sums)[Count], f32 (&lse)[2]) {
+  FC_FUNCTION bool finish(f32 (&sums)[Count], Logsumexp<f32> (&logsumexp)[2]) {
     f32 zero = 0;
     bool is_sound = factor > 0 && factor < highest<f32>();
 #pragma unroll
@@ -74,7 +74,7 @@ struct Softmax {
 #pragma unroll
       for (int distance = 1; distance < 4; distance *= 2) total[half] += as_f32(shuffle(bits_of(total[half]), distance));
       rescale[half] = total[half] == 0 ? 0 : reciprocal_approx(total[half]);
-      lse[half] = top[half] * (Folded ? kLn2 : 1) + logf(total[half]);
+      logsumexp[half] = Logsumexp<f32>::of(top[half] * (Folded ? kLn2 : 1), total[half]);
       zero += total[half] * 0;
       is_sound &= !Folded || top[half] == lowest<f32>() || fabsf(top[half]) < 0x1p16f;
     }

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from fusecache.codegen.loops import ThreadBlock
 from fusecache.codegen.scope import Scope
@@ -16,7 +17,7 @@ from fusecache.ir.expr import Expr, lift
 from fusecache.lower.nests import Nest
 
 from ..family import Launch
-from ..schedule import Option
+from ..schedule import COMMON_KNOBS, Option
 from ..tensor_cores.filling import Filler
 from ..tensor_cores.operands import Operand, Route
 from .raw_cache import raw_cache, write_widen
@@ -70,6 +71,13 @@ class MmaScheduler(TileScheduler[MmaSchedule]):
         if schedule.tile_m not in (16, 64, 128) or schedule.tile_n not in (32, 64):
             return "attend_mma takes a tile_m of 16, 64 or 128, and a tile_n of 32 or 64"
         return super().objection(schedule) or ("two stages would not fit in shared memory" * (self._room(schedule) < 2))
+
+    def pinned(self, schedule: MmaSchedule, pins: Mapping[str, Any]) -> MmaSchedule:
+        """Knobs that only `attend_wgmma` can take must not leave few rows to the general code."""
+        own = schedule.with_knobs(**pins)
+        common = schedule.with_knobs(**{knob: pins[knob] for knob in COMMON_KNOBS if knob in pins})
+        is_for_wgmma = pins.get("scheduler") == "attend_wgmma" or (self.objection(own) and "scheduler" not in pins)
+        return common if is_for_wgmma else own
 
     def _threads(self, schedule: MmaSchedule) -> int:
         return WARP * (schedule.tile_n if schedule.tile_m == 16 else schedule.tile_m) // 16

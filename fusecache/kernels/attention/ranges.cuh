@@ -71,12 +71,12 @@ FC_FUNCTION Range where(Range condition, Range a, Range b) {
   return a.merge(b), a;
 }
 
-// Of the values at every `step`th place from `first` to `last`.
+// Of the values at every `step`th place from `first` on, and at `last`.
 template <class I, class Value>
-FC_FUNCTION Range over(I first, I last, int step, Value value) {
-  Range all = point(value(first));
+FC_FUNCTION Range over(I first, I last, I step, Value value) {
+  Range all = point(value(last));
 #pragma unroll 8
-  for (I place = first + step; place <= last; place += step) all.merge(point(value(place)));
+  for (I place = first; place < last; place += step) all.merge(point(value(place)));
   return all;
 }
 

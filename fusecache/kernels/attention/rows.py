@@ -76,11 +76,13 @@ def write_row(scope: Scope, problem: AttentionScheduler[Any]) -> None:
         one.emit(f"return {one.value(problem.v).text};")
     sizes = f"{tiles}, {context.size(problem.width, 'columns')}"
     header = (
-        f"fc::attend_row<{dtype.name}, {type}>({sizes}, score, value, [&]({type} n, {dtype.name} out, {dtype.name} lse)"
+        f"fc::attend_row<{dtype.name}, {type}>({sizes}, score, value, [&]({type} n, {dtype.name} out, auto logsumexp)"
     )
     # It has the row again, so that what comes of the logsumexp alone stays in it.
     with scope.block(header, scope.child({column: "n", variable_of(problem.axes.row): "m"}), trailer=");") as one:
-        one.known |= {value: Code(field) for field, value in problem.fields.items()}
+        one.known |= {
+            value: Code(field if field == "out" else f"logsumexp.{field}") for field, value in problem.fields.items()
+        }
         for by_row in (False, True):
             for store in problem.stores(by_row):
                 store_element(one, store, "n == 0" if by_row else "")

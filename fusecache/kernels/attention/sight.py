@@ -9,8 +9,8 @@ from __future__ import annotations
 from fusecache.codegen.scope import Scope
 from fusecache.core.dtypes import BOOL
 from fusecache.ir.dag import postorder
-from fusecache.ir.expr import ZERO, Apply, Atom, Expr, Var, lift, product
-from fusecache.lower.values import AttentionAxes, Compute, Position, Test, Value, variable_of
+from fusecache.ir.expr import ONE, ZERO, Apply, Atom, Expr, Var, lift, product
+from fusecache.lower.values import AttentionAxes, Compute, Load, Position, Test, Value, variable_of
 
 _ON_RANGES = {"add", "sub", "mul", "neg", "abs", "floor_divide", "remainder", "minimum", "maximum", "cast", "where"}
 _ON_RANGES |= {"eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or", "logical_xor", "logical_not"}
@@ -21,18 +21,43 @@ def write_sight(scope: Scope, visible: Value, axes: AttentionAxes, rows: tuple[s
     name, type = scope.context.name("sight"), scope.context.index_type
     with scope.block(f"const auto {name} = [&]({type} first_key, {type} last_key)", trailer=";") as inner:
         spans = {variable_of(axes.key): ("first_key", "last_key")} | ({variable_of(axes.row): rows} if rows else {})
-        inner.emit(f"return {_Ranges(scope, inner, variable_of(axes.key), spans).of(visible)};")
+        ranges = _Ranges(scope, inner, variable_of(axes.key), spans)
+        first, *others = sorted(_conjuncts(visible), key=ranges.reads_keys)
+        mask = ranges.of(first)
+        for other in others:
+            if ranges.reads_keys(other):
+                inner.emit(f"return {mask};", f"!{mask}.high")
+            mask = inner.declare("fc::Range", "range", f"fc::range::logical_and<bool>({mask}, {ranges.of(other)})")
+        inner.emit(f"return {mask};")
     return name
+
+
+def _conjuncts(mask: Value) -> list[Value]:
+    def is_and(value: Value) -> bool:
+        return isinstance(value, Compute) and value.op == "logical_and"
+
+    return [value for value in postorder([mask], lambda value: not is_and(value)) if not is_and(value)]
 
 
 class _Ranges:
     def __init__(self, outer: Scope, inner: Scope, key: Var, spans: dict[Var, tuple[str, str]]) -> None:
         self._outer, self._inner, self._key, self._spans = outer, inner, key, spans
 
+    def reads_keys(self, value: Value) -> bool:
+        return any(self._key in load.axes for load in value.reached(Load))
+
+    def _run_of(self, value: Value) -> Expr | None:
+        """For a load such as `lengths[key // n]`, how many keys in a row read the same."""
+        if not isinstance(value, Load) or value.inputs() or self._moving(value) != [self._key]:
+            return None
+        atom, *others = {atom for index in value.index for atom in index.atoms() if self._key in atom.variables}
+        is_quotient = isinstance(atom, Apply) and atom.operator == "div" and atom.operands[0].atom == self._key
+        return atom.operands[1] if isinstance(atom, Apply) and is_quotient and not others else None
+
     def of(self, root: Value) -> str:
-        exact: set[Value] = set()  # made of places and of values that do not change, by ops that ranges have
+        exact: set[Value] = set()  # made of places and of values that seldom change, by ops that ranges have
         for value in postorder([root]):
-            if not self._moving(value) or (self._has_op(value) and exact.issuperset(value.args)):
+            if not self._moving(value) or self._run_of(value) or (self._has_op(value) and exact.issuperset(value.args)):
                 exact.add(value)
 
         def is_leaf(value: Value) -> bool:
@@ -70,7 +95,8 @@ class _Ranges:
             return "fc::Range{0, 1}" if value.dtype == BOOL else "fc::Range{}"
         (axis,), name, type = moving, scope.context.name("range"), scope.context.index_type
         first, last = self._spans[axis]
-        call = f"over<{type}>({first}, {last}, 1" if axis == self._key else f"in_warp<{type}>({first}, {last}"
+        step = scope.context.size(self._run_of(value) or ONE, "run")
+        call = f"over<{type}>({first}, {last}, {step}" if axis == self._key else f"in_warp<{type}>({first}, {last}"
         header = f"const fc::Range {name} = fc::range::{call}, [&]({type} {axis.name})"
         with scope.block(header, scope.child({axis: axis.name}), trailer=");") as each:
             each.emit(f"return {each.value(value).text};")

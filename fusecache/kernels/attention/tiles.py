@@ -126,8 +126,8 @@ class TileScheduler(AttentionScheduler[T]):
     def write_results(self, scope: Scope, schedule: T, top: str) -> None:
         """From `acc` and `softmax`, for the 16 rows from `top` on."""
         rows, row = scope.context.size(self.rows, "rows"), variable_of(self.axes.row)
-        scope.emit("f32 lse[2];")
-        with scope.block("else") as again, scope.block("if (softmax.finish(acc[0], lse))") as sound:
+        scope.emit("fc::Logsumexp<f32> logsumexp[2];")
+        with scope.block("else") as again, scope.block("if (softmax.finish(acc[0], logsumexp))") as sound:
             self._write_epilogue(sound, schedule, top, rows)
             loop = f"for (i32 m = {top}; m < fc::minimum<i32>({top} + 16, {rows}); ++m)"
             with again.block(loop, again.child({row: "m"}), "unroll 1") as one:
@@ -135,7 +135,9 @@ class TileScheduler(AttentionScheduler[T]):
 
     def _write_epilogue(self, scope: Scope, schedule: T, top: str, rows: str) -> None:
         sums = [value for field, value in self.fields.items() if field == "out"]
-        by_row: dict[Value, str] = {value: "lse[half]" for field, value in self.fields.items() if field == "lse"}
+        by_row: dict[Value, str] = {
+            value: f"logsumexp[half].{field}" for field, value in self.fields.items() if field != "out"
+        }
         width = self.padded(schedule)[1]
         if stores := self.stores(by_row=False):
             fragments = Fragments((self.axes.row, self.axes.column), top, "0", 1, 16, width, rows)

@@ -14,9 +14,9 @@ from .bounds import F32_MAX, Bounded, epsilon, hull, radius_of
 _WEIGHT_ROUNDING = {"bf16": (2.0**-8, 2.0**-126), "f16": (2.0**-11, 2.0**-25)}
 
 
-def rounding_of_weights(dtype: DType, value: Tensor, magnitude: Tensor, norm: Tensor) -> Tensor:
-    """The errors of a sum's terms mostly cancel, so they count by their `norm`, and not by their `magnitude`."""
-    return _WEIGHT_ROUNDING[dtype.name][0] * magnitude.fmin(value.abs() + 4 * norm)
+def rounding_of_weights(dtype: DType, magnitude: Tensor) -> Tensor:
+    """Keys that repeat have equal weights, which round alike, so the errors of a sum's terms need not cancel."""
+    return _WEIGHT_ROUNDING[dtype.name][0] * magnitude
 
 
 class Values:
@@ -63,7 +63,7 @@ class Values:
         error += unit * (8 + keys / (4 if self._dtype.is_narrow else 32)) * magnitude.fmin(value.abs() + 2 * norm)
         if self._dtype.is_narrow:
             underflows = weights.clamp(max=_WEIGHT_ROUNDING[self._dtype.name][1]) @ self._sizes
-            error += rounding_of_weights(self._dtype, value, magnitude, norm) + underflows
+            error += rounding_of_weights(self._dtype, magnitude) + underflows
         if self._radius is not None:
             error += (weights + errors) @ self._radius
         overflows = (magnitude * total > F32_MAX) & (self._dtype.size < 8)

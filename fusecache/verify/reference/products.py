@@ -78,7 +78,7 @@ def _of_floats(node: Product, left: Bounded, right: Bounded) -> Bounded:
         error += radius_of(left) @ b.abs()
     is_free = ~error.isfinite()
     if as_attention(node):  # which rounds its weights before it divides them by their total, and hides a NaN
-        error += 2 * rounding_of_weights(storage_dtype(node.args[0]), value, magnitude, norm)
+        error += 2 * rounding_of_weights(storage_dtype(node.args[0]), magnitude)
         is_free |= value.isnan()
     result = hull(value, [value - error, value + error]).freed(is_free)
     return result.freed(magnitude > F32_MAX) if node.dtype == F32 else result

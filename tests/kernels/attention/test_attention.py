@@ -91,7 +91,7 @@ def test_a_mask_of_the_lowest_float_hides_nothing_where_it_is_everywhere():
     trial = Trial(spec, spec.cases[0], SIZES, DEVICE)
     spoil(trial.inputs)
     assert schedulers_that_are_right(spec, SIZES, spoil) == ALL
-    for _, _, kernel in each_kernel(spec, SIZES, only="any size:"):
+    for _, _, kernel in each_kernel(spec, SIZES):
         mean = trial.inputs["v"][0].float().mean(-2, keepdim=True).expand(2, 70, 32)
         torch.testing.assert_close(kernel(*trial.inputs.values())[0].float(), mean, atol=2e-3, rtol=1e-2)
 
@@ -144,7 +144,7 @@ total += out"""
 )
 def test_other_knobs(knobs):
     spec = attention_spec(flex("j <= i + 200"), extra=pinned(**knobs))
-    assert schedulers_that_are_right(spec, {**SIZES, "b": 1}) == {knobs["scheduler"], "attend_rows"} & ALL
+    assert schedulers_that_are_right(spec, {**SIZES, "b": 1}) >= {knobs["scheduler"]} & ALL
 
 
 @pytest.mark.parametrize(
@@ -238,3 +238,44 @@ def test_a_scaled_fp8_cache_stays_fp8_in_shared_memory_unless_each_token_has_a_s
     assert schedulers_that_are_right(spec, sizes, only="tile_m=16") == {"attend_mma"}
     (step,) = plan_of(spec).variants[-1].steps
     assert (f"MmaAttention<f16, {cache}" in step.choices[0].code.source.text) == is_raw
+
+
+def test_a_pin_for_wgmma_leaves_decoding_its_own_kernel():
+    for knobs in ({"tile_n": 128}, {"scheduler": "attend_wgmma"}):
+        _, labels = workspace(attention_spec(flex(), extra=pinned(**knobs)), b=1, h=32, m=1, g=8, n=8192)
+        assert labels[0].startswith("attend_mma tile_m=16 tile_n=64")
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        flex(score="torch.where(s > 0, s, -inf)"),
+        flex(score="s + steps[(s > 100).long()]"),
+        flex("(j % 70 < ends[j // 70]) & (j >= i)"),
+        "s = q @ k[:, :1].mT / 5\ny = (s - s.amax(-1, keepdim=True)).masked_fill(s < -1, -inf).softmax(-1) @ v[:, :1]",
+        "s = q @ k[:, :1].mT / 5\ny = (s - s.amax(-1, keepdim=True)).softmax(-1) @ v[:, :1]",
+    ],
+    ids=["hidden by the score", "indexed by the score", "runs of keys", "reduced scores", "shifted twice"],
+)
+def test_functions_that_no_mask_can_be_taken_out_of(compute):
+    used = [one for one in ("steps: f32[2]", "ends: i32[5]") if one.partition(":")[0] in compute]
+    spec = attention_spec(compute, used)
+
+    def spoil(inputs):
+        inputs.get("ends", torch.empty(5)).copy_(torch.tensor([70, 0, 0, 3, 70]))
+
+    found = schedulers_that_are_right(spec, {**SIZES, "b": 1, "m": 5}, spoil, only="attend_mma tile_m=16")
+    assert found == (set() if "masked_fill" in compute else {"attend_mma"})
+
+
+@pytest.mark.parametrize(
+    "write", ["{}[:, :, places] = new", "{}[:, :, -1:] = new", "{}.index_copy_(2, places, new * 2)"]
+)
+def test_a_cache_is_written_in_place_before_it_is_attended(write):
+    compute = "\n".join([write.format("k"), write.format("v"), flex()])
+    more = ["new: bf16[b, g, 1, 32]", *["places: i64[1]"] * ("places" in write)]
+    spec = attention_spec(compute, more)
+    assert workspace(spec, b=64, h=32, m=1, g=8, n=8192)[0] == 0
+    assert schedulers_that_are_right(spec, {**SIZES, "m": 1, "n": 9}, only="any size:") == ALL
+    reads_it_before = attention_spec(f"q = q + k[:, :1, -1:]\n{compute}", more)
+    assert schedulers_that_are_right(reads_it_before, {**SIZES, "m": 1, "n": 9}, only="attend_rows") == {"attend_rows"}
