@@ -60,7 +60,8 @@ class WgmmaScheduler(TensorCoreScheduler[WgmmaSchedule]):
         return height, width
 
     def _fitted(self, tile_m: int) -> WgmmaSchedule:
-        return WgmmaSchedule(tile_m, 256, stages=16, fitted=True)
+        """Each width has a main loop of its own, which is slow to compile, and few rows gain nothing from wide tiles."""
+        return WgmmaSchedule(tile_m, 2 * tile_m, stages=16, fitted=True)
 
     def _for_rows_along_k(self, pingpong: WgmmaSchedule, large: WgmmaSchedule) -> list[Option]:
         """Fixed tiles where they are many and waste little. A split only where even the least tiles are too few."""

@@ -197,8 +197,8 @@ def test_odd_sizes_in_any_placement(name):
         assert run(plan, {dim: odd[dim] for dim in plan.spec.size_names}, placement)
 
 
-@pytest.mark.parametrize(("tile_m", "m", "n"), [(128, 200, 5760), (128, 130, 40), (64, 17, 14336), (64, 150, 8000)])
+@pytest.mark.parametrize(("tile_m", "m", "n"), [(128, 200, 5760), (128, 130, 40), (64, 17, 18944), (64, 150, 8000)])
 @pytest.mark.parametrize("result", ["bf16", "f32"])
 def test_a_fitted_tile(tile_m, m, n, result):
     plan = plan_of(["x: bf16[m, k]", "w: bf16[n, k]"], [f"y: {result}[m, n]"], "y = x @ w.T")
-    assert_each_is_right(plan, {"m": m, "k": 136, "n": n}, [wgmma(tile_m, 256, fitted=True), mma(64, 64)])
+    assert_each_is_right(plan, {"m": m, "k": 136, "n": n}, [wgmma(tile_m, 2 * tile_m, fitted=True), mma(64, 64)])
