@@ -112,9 +112,10 @@ struct WgmmaAttention {
     } while (tile.exists || before.exists);
   }
 
+  // Only the lane that releases the slot reads its note, since nothing orders another's read before the next write.
   FC_FUNCTION u32 await_keys() const {
     keys.template await_full<Copied>();
-    return word_from_lane(read_word(keys.note()), 0);
+    return word_from_lane(threadIdx.x % 32 == 0 ? read_word(keys.note()) : 0, 0);
   }
 
   FC_FUNCTION void start_scores(f32 (&scores)[TileN / 2]) const {
