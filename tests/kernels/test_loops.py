@@ -7,9 +7,10 @@ import torch
 
 from fusecache import SpecWarning
 from fusecache.compiler import pipeline
-from fusecache.compiler.planning.dispatch import CONTIGUOUS, PLACEMENTS, forced, guard_names, hold
+from fusecache.compiler.planning.dispatch import CONTIGUOUS, PLACEMENTS, dispatched, forced, guard_names, hold
 from fusecache.compiler.planning.planner import plan_kernel
 from fusecache.frontend import parse_specs
+from fusecache.kernels.reduction.column_code import ColumnSchedule
 from fusecache.verify.in_memory import in_memory
 from fusecache.verify.trial import Trial
 from tests.kernels.support import awkward, pinned, sorts_like_pytorch
@@ -132,6 +133,18 @@ def with_special_columns(inputs):
 def test_a_shifted_sum_in_parts_keeps_infinities_and_digits(compute):
     (spec,) = parse_specs(spec_text(["x: f32[m, n]"], ["y: f32[m, n]"], f"y = {compute}"))
     assert_right(spec, {"m": 600, "n": 8}, "resident", SPLIT, with_special_columns)
+
+
+def test_a_resident_column_adds_each_pair_once():
+    inputs, compute = ["x: f32[n]", "centres: f32[16]"], "y = (x[None] - centres[:, None]).abs().sum(0)"
+    (spec,) = parse_specs(spec_text(inputs, ["y: f32[n]"], compute))
+    case = plan_kernel(spec, **({"arch": ARCH} if ARCH else {})).cases[0]
+    variant, _ = dispatched(case, guard_names(spec, case.case, {"n": 4096}))
+    (step,) = variant.steps
+    choices = step.vectorized(step.scheduling.option(ColumnSchedule(4, 8, 128, resident=True)), True)[:1]
+    kernel = in_memory([forced(spec, case, variant, choices)], ARCH)[spec.name]
+    x, centres = torch.arange(4096.0, device=DEVICE), torch.arange(16.0, device=DEVICE)
+    assert kernel(x, centres).equal((x[None] - centres[:, None]).abs().sum(0))
 
 
 def test_a_residual_stream_is_right_in_the_workspace_that_it_reuses():
