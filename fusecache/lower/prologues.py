@@ -27,6 +27,7 @@ from .cost import CLEAR_GAIN, instructions_of, large_call
 from .matrices import is_matrix
 from .patches import Packing, packing_of
 from .pull import Puller, is_loop
+from .repack import grouped_operands
 from .stages import is_in_memory
 from .values import MustStore
 
@@ -51,6 +52,9 @@ def prologues(program: Program, repacks: bool, saves_passes: bool) -> dict[Node,
     """By operand. With `repacks`, what is gathered or windowed is first copied into rows that run along K."""
     readers = (node for node in postorder(program.roots()) if isinstance(node, (Product, Attention)))
     found = {operand: prologue_of(operand, repacks) for node in readers for operand in node.operands}
+    for node in grouped_operands(program) if repacks else ():
+        if (one := found[node]) and one.gain is not Gain.REPEATS:
+            found[node] = None  # its source may run along M
     return {node: one for node, one in found.items() if one and (saves_passes or one.gain is not Gain.SAVES_A_PASS)}
 
 

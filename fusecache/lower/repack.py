@@ -30,7 +30,18 @@ def repacked_operands(program: Program, but: Collection[Node]) -> dict[Node, Rep
     """For each operand that tensor cores can take. Storing one of f8e5m2 would saturate its infinities."""
     products = (node for node in postorder(program.roots()) if isinstance(node, graph.Product))
     operands = (arg for node in products if _is_narrow(node) for arg in node.operands)
-    return {arg: _repacked(arg) for arg in operands if arg not in but and graph.exact_dtype(arg) != F8E5M2}
+    grouped = grouped_operands(program)
+    return {
+        arg: _repacked(arg, may_transpose=arg not in grouped and graph.exact_dtype(arg).size > 1)
+        for arg in operands
+        if arg not in but and graph.exact_dtype(arg) != F8E5M2
+    }
+
+
+def grouped_operands(program: Program) -> set[Node]:
+    """Those whose rows are cut into groups. A group starts at any row, so their vectors must run along K."""
+    products = (node for node in postorder(program.roots()) if isinstance(node, graph.Product))
+    return {node.operands[0] for node in products if node.ends is not None}
 
 
 def with_aligned_rows(shape: Shape, dtype: DType) -> Shape:
@@ -49,14 +60,14 @@ def is_transposed(operand: Node) -> bool:
     return len(operand.shape) - 2 in innermost and len(operand.shape) - 1 not in innermost
 
 
-def _repacked(operand: Node) -> Repacked:
+def _repacked(operand: Node, may_transpose: bool) -> Repacked:
     """The copy leaves out the batch dims that are broadcast, and is contiguous along the same dim as its source.
 
-    Tensor cores take bytes only along K.
+    Tensor cores take bytes and groups only along K.
     """
     source, movers = _source_of(operand)
     outer, k = len(operand.shape) - 2, len(operand.shape) - 1
-    matrix = [k, outer] if is_transposed(operand) and graph.exact_dtype(operand).size > 1 else [outer, k]
+    matrix = [k, outer] if is_transposed(operand) and may_transpose else [outer, k]
     order = [*(dim for dim in range(outer) if any(dim in dims for dims in movers)), *matrix]
     shape = tuple(operand.shape[dim] for dim in order)
     if shape == source.shape and not isinstance(source, graph.Input) and is_transposed(operand) == (matrix[0] == k):

@@ -169,9 +169,15 @@ class TensorCoreScheduler(TileScheduler[T]):
         is_taken = self.dot.is_fp8 or left == I8 or (left == rights[0] and left.is_narrow and left.size == 2)
         return "" if is_taken and len(set(rights)) == 1 else "tensor cores need both operands in f16, or both in bf16"
 
+    def _cuts_vectors(self, left: Operand) -> bool:
+        """A group starts at any row, and so within a vector that runs along M."""
+        return self.is_grouped and left.packing is not None and not left.packing.is_along_k
+
     def reads_vectors(self, schedule: T) -> bool:
         """Whether each operand can move 16 bytes at a time. Bytes reach tensor cores only along K."""
         operands = self.operands(schedule.transposed)
+        if self._cuts_vectors(operands[0]):
+            return False
         return all(one.packing and not (one.is_transposed and one.dtype.size == 1) for one in operands)
 
     def needs(self, schedule: T) -> list[Formula]:
@@ -221,6 +227,8 @@ class TensorCoreScheduler(TileScheduler[T]):
 
     def reads_in_place(self, sizes: Mapping[str, int]) -> bool:
         """Whether each operand has rows that start at multiples of 16 bytes."""
+        if self._cuts_vectors(self.operands()[0]):
+            return False
         for operand in self.operands():
             if not (load := operand.load):
                 if operand.packing and operand.packing.dim is not None:

@@ -131,6 +131,14 @@ def test_groups(ends):
     assert_each_is_right(library("grouped_linear"), sizes, [*schedules, *EVERY_KIND[-3:]], change)
 
 
+@pytest.mark.parametrize("left", ["x.mT", "(x * 2).mT", "x.mT * 2", "(q.to(x.dtype) * 0.5).mT"])
+def test_groups_of_a_transposed_operand_start_at_any_row(left):
+    inputs = ["x: bf16[k, m]", "q: i8[k, m]", "w: bf16[groups, n, k]", "ends: i32[groups]"]
+    compute = f"y = F.grouped_mm({left}, w.mT, offs=ends)"
+    plan = plan_of(inputs, ["y: bf16[m, n]"], compute, 'samples = { ends = "arange(groups) * 61 + 3" }')
+    assert "vector=1" not in run(plan, {"m": 192, "k": 64, "n": 64, "groups": 4})[-1]
+
+
 def test_more_groups_than_lanes():
     assert_each_is_right(
         library("grouped_linear"), {"m": 150, "k": 16, "n": 16, "groups": 97}, [stream(8, 16), wgmma(64, 64)]

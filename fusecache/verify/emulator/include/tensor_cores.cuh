@@ -188,6 +188,7 @@ struct Box {
 
   Box(u32 address, int rank, const TensorMap& map, const i32 (&corner)[5]) : map(map), place(&at<char>(address, rank)) {
     if (address % 1024) machine->fail("a box that is not aligned for its swizzle");
+    if (corner[0] * map.strides[0] % 16) machine->fail("a box that does not start at a multiple of 16 bytes");
     at<char>(address + bytes() - 1, rank);
     memcpy(first, corner, sizeof first);
   }
