@@ -31,6 +31,7 @@ CASES = {
         normal(2, 3, 2, 3, 2).mul(20).char(),
     ),
     "the sine of an overflow": (["x: f32[n]"], ["y: f32[n]"], "y = (x * x).sin()", torch.tensor([1e30] + [1.0] * 40)),
+    "no elements in long dims": (["x: f32[m, n]"], ["y: f32[m, n, n]"], "y = torch.diag_embed(x)", normal(0, 300000)),
     "a size of 0 beside no size": (["x: f32[0]"], ["y: f32[]"], "y = x.logsumexp(0)", normal(0)),
     "bools": (["x: bool[n]"], ["y: i32[n]"], "y = torch.add(x.sign(), x, alpha=5)", normal(9) > 0),
     "addcmul of integers": (["x: i64[n]"], ["y: i64[n]"], "y = x.addcmul(x, x, value=1.5)", INDEX),

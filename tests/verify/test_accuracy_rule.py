@@ -104,7 +104,7 @@ def test_the_bounds_of_common_kernels_are_tight(compute):
     assert (rule.high - rule.low <= 3e-5 * (1 + rule.value.abs())).all()
 
 
-@pytest.mark.parametrize("extreme", ["x.amax(-1)", "torch.minimum(x[:, 0], x[:, 1])"])
+@pytest.mark.parametrize("extreme", ["x.amax(-1)", "torch.minimum(x[:, 0], x[:, 1])", "(x.amax(-1) * 3 + x.amax(-1))"])
 def test_only_a_tie_of_both_zeros_may_have_either_sign(extreme):
     rule = rule_for("f32[m, n]", "f32[m]", f"y = 1 / {extreme}", torch.tensor([[0.0, -0.0], [0.0, 0.0]]))
     assert not rule.mismatch(torch.tensor([math.inf, math.inf]))

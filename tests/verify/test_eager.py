@@ -13,6 +13,7 @@ SPECS = {spec.name: spec for spec in load_specs("specs")}
 NO_PEER = ("linear_recurrence", "histogram", "sort_by_magnitude", "sort_pairs", "ragged_attention")
 NO_PEER += ("sums_of_squares",)  # with no tensor, PyTorch is run on the GPU
 NO_PEER += ("linear_fp8_blocks", "moe_block", "moe_block_fp8")  # on a CPU it refuses these scales, sizes or ops
+NO_PEER += ("linear_fp8",) if torch.__version__ < "2.13" else ()  # 2.11 has no scales by row on a CPU
 
 
 @pytest.mark.parametrize("name", [name for name in SPECS if "dropout" not in name and name not in NO_PEER])

@@ -80,6 +80,10 @@ def hull(value: Tensor, others: Sequence[Tensor]) -> Bounded:
     if not others:
         return Bounded.exact(value)
     low, high = (functools.reduce(pick, others, value) for pick in (torch.minimum, torch.maximum))
+    if value.is_floating_point() and (zero := (low == 0) & (high == 0)).any():  # `minimum` does not order -0.0 and 0.0
+        signs = [one.signbit() for one in (value, *others)]
+        low = low.masked_fill(zero & functools.reduce(torch.logical_or, signs), -0.0)
+        high = high.masked_fill(zero & ~functools.reduce(torch.logical_and, signs), 0.0)
     result = Bounded(value.expand(low.shape), low, high)
     if not value.is_floating_point() or not (some := low.isnan()).any():
         return result

@@ -180,6 +180,8 @@ class _Evaluator:
             return torch.arange(shape[number], device=self._device).view(-1, *[1] * (len(shape) - number - 1))
 
         total = torch.zeros([1] * len(shape), dtype=torch.int64, device=self._device)
+        if 0 in shape:
+            return total  # its other dims may be too long to go through
         for atoms, coefficient in index.by_varying_part().items():
             total = total + math.prod(map(value_of, atoms), start=self._size(coefficient))
         return total
