@@ -69,7 +69,8 @@ def test_a_kernel_is_right_and_tuned_and_fused(name):
     ("rows", "tile", "tuned"),
     [
         (16, "stream tile_m=16", True),
-        (128, "tile_m=64 tile_n=128 stages=16 fitted", False),
+        (96, "tile_m=64 tile_n=128 stages=16 fitted", False),
+        (128, "tile_m=64 tile_n=64 stages=16", False),
         (512, "tile_m=128 tile_n=256 stages=16 fitted", False),
         (2048, "tile_m=128 tile_n=256", False),
         (2049, "tile_m=128 tile_n=256", True),

@@ -58,7 +58,9 @@ class StreamScheduler(TensorCoreScheduler[StreamSchedule]):
         has_blocks = ("any", ("ge", columns, 512), ("le", k, 8192))  # or else K needs a split
         options = []
         for tile_m, most_rows in ((8, 8), (16, 32 if packing.bits < 8 else 16)):
-            suits = (("le", rows, most_rows), has_blocks)
+            suits: tuple[Formula, ...] = (("le", rows, most_rows), has_blocks)
+            if tile_m == 16 and packing.bits == 16 and self.products == 2:
+                suits += (("le", columns, 16384),)  # on an H100, `wgmma` was 4% faster at 28,672
             if packing.bits < 16:
                 options.append(Option(self._tile(tile_m, 64, 256), (*suits, ("gt", columns, 6144))))
             options.append(Option(self._tile(tile_m, 32 if packing.bits < 16 else 2 * tile_m, 512), suits))

@@ -60,7 +60,7 @@ class WgmmaScheduler(TensorCoreScheduler[WgmmaSchedule]):
         return height, width
 
     def _fitted(self, tile_m: int) -> WgmmaSchedule:
-        """Each width has a main loop of its own, which is slow to compile, and few rows gain nothing from wide tiles."""
+        """Each width has a main loop of its own, which is slow to compile. Few rows gain nothing from wide tiles."""
         return WgmmaSchedule(tile_m, 2 * tile_m, stages=16, fitted=True)
 
     def _for_rows_along_k(self, pingpong: WgmmaSchedule, large: WgmmaSchedule) -> list[Option]:
@@ -76,12 +76,16 @@ class WgmmaScheduler(TensorCoreScheduler[WgmmaSchedule]):
         least = replace(self._tile(64, 32, False), split=2)
         tiles = product(self.tile_counts(least)).formula()
         is_narrow = ("le", (ceil_div(self.m, 128) * columns).formula(), 48 * room)
+        square = WgmmaSchedule(64, 64, stages=16)
+        is_one_wave = ("le", product(self.tile_counts(square)).formula(), room)
+        is_full = ("ge", (self.m * columns * 15).formula(), 14 * room * square.tile_m * square.tile_n)
         has_short_k = ("le", k, _SHORT_K), ("gt", rows, 128)
         return [
             Option(pingpong, (*has_short_k, *self.has_tiles(pingpong, 4 * room), fills(pingpong, 13))),
             Option(large, (fills(large, 14),)),
             Option(replace(self._tile(64, 64, False), split=8), (("le", tiles, room // 4), ("ge", k, 2 * _SHORT_K))),
             Option(least, (("le", tiles, room // 2), ("ge", k, _SHORT_K))),
+            Option(square, (is_one_wave, is_full)),
             Option(self._fitted(64), (("any", ("le", rows, 64), is_narrow),)),
             Option(self._fitted(128)),
         ]
