@@ -12,7 +12,7 @@ import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from fusecache.core.dtypes import I32
+from fusecache.core.dtypes import F8E5M2, I32
 from fusecache.ir import graph
 from fusecache.ir.attention import Attention
 from fusecache.ir.dag import postorder
@@ -139,6 +139,9 @@ class _Segmenter:
         self._operands |= {operand: one.operand for operand, one in fused.items()}
         self._prologues = {one.operand for one in fused.values()}
         self._bytes |= {one.copy for operand, one in repacked.items() if operand in self._bytes}
+        for operand in self._bytes & fused.keys():
+            if graph.exact_dtype(operand) != F8E5M2:  # storing that would saturate its infinities
+                self._bytes.update(moved_through(fused[operand].operand))
         self._store({one.copy: "tensor cores need its rows aligned" for one in repacked.values()}, is_padded=True)
         for prologue in fused.values():
             self._store(prologue.stored)

@@ -166,7 +166,8 @@ class TensorCoreScheduler(TileScheduler[T]):
 
     def refusal(self) -> str:
         left, *rights = (operand.dtype for operand in self.operands())
-        is_taken = self.dot.is_fp8 or left == I8 or (left == rights[0] and left.is_narrow and left.size == 2)
+        has_bytes = (self.dot.is_fp8 or left == I8) and left.size == rights[0].size == 1
+        is_taken = has_bytes or (left == rights[0] and left.is_narrow and left.size == 2)
         return "" if is_taken and len(set(rights)) == 1 else "tensor cores need both operands in f16, or both in bf16"
 
     def _cuts_vectors(self, left: Operand) -> bool:

@@ -32,7 +32,11 @@ FC_FUNCTION u32 widened_pair(u32 low, u32 high) {
 }
 
 template <class T>
-FC_FUNCTION u32 word_of_bytes(Computed<T> a, Computed<T> b, Computed<T> c, Computed<T> d) { return encode<T>({a, b, c, d}).words[0]; }
+FC_FUNCTION u32 word_of_bytes(Computed<T> a, Computed<T> b, Computed<T> c, Computed<T> d) {
+  // These are values of T already. An f8e5m2 is the high byte of an f16, and converting to it would saturate an infinity.
+  if constexpr (is<T, f8e5m2>) return permute_bytes(to_f16_pair(a, b), to_f16_pair(c, d), 0x7531);
+  else return encode<T>({a, b, c, d}).words[0];
+}
 
 // Only the last five bits of `lane` count. The whole warp must call it.
 FC_FUNCTION f32 look_up(f32 entry, u32 lane) { return as_f32(word_from_lane(bits_of(entry), lane)); }

@@ -164,6 +164,29 @@ def test_gathered_operands_are_read_where_they_lie(inputs, output, compute):
     assert not variant.segmentation.workspace
 
 
+@pytest.mark.parametrize(("left", "schedules"), [("x[ids]", [stream(8, 16), *EVERY_KIND[-4:]]), ("x.mT[ids]", [FMA])])
+def test_gathered_fp8_keeps_its_infinities(left, schedules):
+    inputs = ["x: f8e5m2[k, k]", "ids: i64[m]", "w: f8e4m3[n, k]", "one: f32[]"]
+    plan = plan_of(inputs, ["y: f32[m, n]"], f"y = torch._scaled_mm({left}, w.T, one, one, out_dtype=torch.float32)")
+
+    def change(inputs):
+        inputs["ids"].zero_(), inputs["x"][0, 0].fill_(torch.inf)
+
+    assert_each_is_right(plan, {"k": 64, "m": 8, "n": 64}, schedules, change)
+
+
+@pytest.mark.parametrize(("dtype", "result"), [("f8e4m3", "f32"), ("i8", "i32")])
+@pytest.mark.parametrize("left", ["x[:, ids].mT", "x.mT[ids]"])
+def test_gathered_bytes_that_are_copied_first_stay_bytes(left, dtype, result):
+    inputs = [f"x: {dtype}[k, t]", "ids: i64[m]", f"w: {dtype}[n, k]", "one: f32[]"]
+    call = "_int_mm({}, w.T)" if dtype == "i8" else "_scaled_mm({}, w.T, one, one, out_dtype=torch.float32)"
+    plan = plan_of(
+        inputs, [f"y: {result}[m, n]"], f"y = torch.{call.format(left)}", 'samples = { ids = "arange(m) % t" }'
+    )
+    labels = run(plan, {"t": 9, "k": 256, "m": 40, "n": 96})
+    assert len(labels) > 1 and "vector=1" not in labels[-1] and "fma" not in labels[-1]
+
+
 @pytest.mark.parametrize("layout", ["channels last", "channels first"])
 def test_a_convolution_stores_no_windows(layout):
     if layout == "channels last":
