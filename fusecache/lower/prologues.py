@@ -111,6 +111,11 @@ def moved_through(node: Node) -> list[Node]:
     return path
 
 
+def saturates_if_stored(node: Node) -> bool:
+    """Whether it may have infinities of f8e5m2, which only an input can hold."""
+    return graph.exact_dtype(node) == F8E5M2 and isinstance(_moved(node), graph.Input)
+
+
 def _distinct(operand: Node) -> Node:
     """The operand before it is transposed, and repeated for each batch."""
     while isinstance(operand, graph.View) and len(operand.args) == 1:
@@ -165,7 +170,8 @@ def _repeating(operand: Node, repacks: bool) -> Prologue | None:
     first = {} if isinstance(source, graph.Input) else {source: reason}
     if not (packing := _packing(operand, stored | first)):
         return None
-    if packing.dim is None or not (repacks or first):
+    may_copy = repacks and not saturates_if_stored(source)
+    if packing.dim is None or not (may_copy or first):
         return Prologue(Gain.REPEATS, operand, stored | first)
     order = [*(dim for dim in range(len(source.shape)) if dim != packing.dim), packing.dim]
     shape = tuple(source.shape[dim] for dim in order)

@@ -12,7 +12,7 @@ import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from fusecache.core.dtypes import F8E5M2, I32
+from fusecache.core.dtypes import I32
 from fusecache.ir import graph
 from fusecache.ir.attention import Attention
 from fusecache.ir.dag import postorder
@@ -28,7 +28,7 @@ from .hazards import clashes, disjoint, reads_in
 from .locality import run_backwards, share_an_input
 from .nests import Nest, nest_of
 from .pieces import Piece, pieces_of
-from .prologues import moved_through, prologues
+from .prologues import moved_through, prologues, saturates_if_stored
 from .pull import is_along_rows, is_unrolled, reduced_extent
 from .repack import repacked_operands, with_aligned_rows
 from .split import Strategy
@@ -140,8 +140,7 @@ class _Segmenter:
         self._prologues = {one.operand for one in fused.values()}
         self._bytes |= {one.copy for operand, one in repacked.items() if operand in self._bytes}
         for operand in self._bytes & fused.keys():
-            if graph.exact_dtype(operand) != F8E5M2:  # storing that would saturate its infinities
-                self._bytes.update(moved_through(fused[operand].operand))
+            self._bytes.update(moved_through(fused[operand].operand))
         self._store({one.copy: "tensor cores need its rows aligned" for one in repacked.values()}, is_padded=True)
         for prologue in fused.values():
             self._store(prologue.stored)
@@ -191,7 +190,8 @@ class _Segmenter:
             if node in self._stored:
                 continue
             name = f"{node.label or 'partial'}.{len(self._stored)}"
-            dtype = graph.exact_dtype(node) if node in self._bytes else graph.storage_dtype(node)
+            is_bytes = node in self._bytes and not saturates_if_stored(node)
+            dtype = graph.exact_dtype(node) if is_bytes else graph.storage_dtype(node)
             buffer = Buffer(
                 name, dtype, with_aligned_rows(node.shape, dtype) if is_padded else node.shape, workspace=True
             )

@@ -164,7 +164,10 @@ def test_gathered_operands_are_read_where_they_lie(inputs, output, compute):
     assert not variant.segmentation.workspace
 
 
-@pytest.mark.parametrize(("left", "schedules"), [("x[ids]", [stream(8, 16), *EVERY_KIND[-4:]]), ("x.mT[ids]", [FMA])])
+@pytest.mark.parametrize(
+    ("left", "schedules"),
+    [("x[ids]", [stream(8, 16), *EVERY_KIND[-4:]]), ("x.mT[ids]", [FMA]), ("x[ids][:, ids.repeat(k)[:k]]", [FMA])],
+)
 def test_gathered_fp8_keeps_its_infinities(left, schedules):
     inputs = ["x: f8e5m2[k, k]", "ids: i64[m]", "w: f8e4m3[n, k]", "one: f32[]"]
     plan = plan_of(inputs, ["y: f32[m, n]"], f"y = torch._scaled_mm({left}, w.T, one, one, out_dtype=torch.float32)")
