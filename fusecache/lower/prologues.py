@@ -27,7 +27,7 @@ from .cost import CLEAR_GAIN, instructions_of, large_call
 from .matrices import is_matrix
 from .patches import Packing, packing_of
 from .pull import Puller, is_loop
-from .repack import grouped_operands
+from .repack import grouped_operands, products_of
 from .stages import is_in_memory
 from .values import MustStore
 
@@ -61,7 +61,7 @@ def prologues(program: Program, repacks: bool, saves_passes: bool) -> dict[Node,
 def where_prologues_save_passes(program: Program) -> tuple[Formula, ...]:
     """The guards of the sizes at which they do, or none if no operand has such work."""
     guards: list[Formula] = []
-    for node in _products(program):
+    for node in products_of(program):
         for own, other in (node.operands, node.operands[::-1]):
             if (prologue := prologue_of(own)) and prologue.gain is Gain.SAVES_A_PASS:
                 rows, reads = (_distinct_rows(one) for one in (own, other))
@@ -72,10 +72,6 @@ def where_prologues_save_passes(program: Program) -> tuple[Formula, ...]:
 def _distinct_rows(operand: Node) -> Formula:
     is_broadcast = isinstance(operand, graph.View) and len(operand.args[0].shape) < len(operand.shape)
     return product(operand.shape[-2:-1] if is_broadcast else operand.shape[:-1]).formula()
-
-
-def _products(program: Program) -> list[Product]:
-    return [node for node in postorder(program.roots()) if isinstance(node, Product)]
 
 
 @functools.lru_cache(maxsize=256)

@@ -26,10 +26,13 @@ class Repacked(NamedTuple):
     operand: Node  # as a view of that
 
 
+def products_of(program: Program) -> list[graph.Product]:
+    return [node for node in postorder(program.roots()) if isinstance(node, graph.Product)]
+
+
 def repacked_operands(program: Program, but: Collection[Node]) -> dict[Node, Repacked]:
     """For each operand that tensor cores can take. Storing one of f8e5m2 would saturate its infinities."""
-    products = (node for node in postorder(program.roots()) if isinstance(node, graph.Product))
-    operands = (arg for node in products if _is_narrow(node) for arg in node.operands)
+    operands = (arg for node in products_of(program) if _is_narrow(node) for arg in node.operands)
     grouped = grouped_operands(program)
     return {
         arg: _repacked(arg, may_transpose=arg not in grouped and graph.exact_dtype(arg).size > 1)
@@ -40,8 +43,7 @@ def repacked_operands(program: Program, but: Collection[Node]) -> dict[Node, Rep
 
 def grouped_operands(program: Program) -> set[Node]:
     """Those whose rows are cut into groups. A group starts at any row, so their vectors must run along K."""
-    products = (node for node in postorder(program.roots()) if isinstance(node, graph.Product))
-    return {node.operands[0] for node in products if node.ends is not None}
+    return {node.operands[0] for node in products_of(program) if node.ends is not None}
 
 
 def with_aligned_rows(shape: Shape, dtype: DType) -> Shape:
@@ -61,9 +63,9 @@ def is_transposed(operand: Node) -> bool:
 
 
 def _repacked(operand: Node, may_transpose: bool) -> Repacked:
-    """The copy leaves out the batch dims that are broadcast, and is contiguous along the same dim as its source.
+    """The copy leaves out the batch dims that are broadcast, and with `may_transpose` runs as its source does.
 
-    Tensor cores take bytes and groups only along K.
+    Otherwise it is contiguous along K, which is the only way that tensor cores take bytes or the rows of groups.
     """
     source, movers = _source_of(operand)
     outer, k = len(operand.shape) - 2, len(operand.shape) - 1

@@ -30,7 +30,7 @@ from .nests import Nest, nest_of
 from .pieces import Piece, pieces_of
 from .prologues import moved_through, prologues, saturates_if_stored
 from .pull import is_along_rows, is_unrolled, reduced_extent
-from .repack import repacked_operands, with_aligned_rows
+from .repack import products_of, repacked_operands, with_aligned_rows
 from .split import Strategy
 from .stages import stages_of, worth_storing
 from .values import Load, MustStore, values_of
@@ -128,7 +128,7 @@ class _Segmenter:
         self._fills: dict[Buffer, Fill] = {}
         self._delays = dict.fromkeys(self._late, 0)
         self._notes: list[str] = []
-        products = [node for node in postorder(program.roots()) if isinstance(node, graph.Product)]
+        products = products_of(program)
         of_bytes = (arg for node in products if node.is_fp8 or node.dtype == I32 for arg in node.operands)
         self._bytes = {node for arg in of_bytes for node in moved_through(arg)}
         self._roundings = roundings_after_products(program) if products else {}

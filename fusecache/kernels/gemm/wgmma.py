@@ -30,6 +30,7 @@ from .wgmma_shape import WgmmaSchedule, WgmmaShape
 
 _FEWEST_SPARE_REGISTERS = 24
 _SHORT_K = 2048  # on an H100, hiding the epilogue paid at a K of 1,024, and a larger tile at 4,096
+_STREAMING = WgmmaSchedule(64, 64, stages=16)
 
 
 class WgmmaScheduler(TensorCoreScheduler[WgmmaSchedule]):
@@ -60,7 +61,7 @@ class WgmmaScheduler(TensorCoreScheduler[WgmmaSchedule]):
         return height, width
 
     def _fitted(self, tile_m: int) -> WgmmaSchedule:
-        """Each width has a main loop of its own, which is slow to compile. Few rows gain nothing from wide tiles."""
+        """Each width has a main loop of its own, which is slow to compile, so the short tile has half as many."""
         return WgmmaSchedule(tile_m, 2 * tile_m, stages=16, fitted=True)
 
     def _for_rows_along_k(self, pingpong: WgmmaSchedule, large: WgmmaSchedule) -> list[Option]:
@@ -76,16 +77,15 @@ class WgmmaScheduler(TensorCoreScheduler[WgmmaSchedule]):
         least = replace(self._tile(64, 32, False), split=2)
         tiles = product(self.tile_counts(least)).formula()
         is_narrow = ("le", (ceil_div(self.m, 128) * columns).formula(), 48 * room)
-        square = WgmmaSchedule(64, 64, stages=16)
-        is_one_wave = ("le", product(self.tile_counts(square)).formula(), room)
-        is_full = ("ge", (self.m * columns * 15).formula(), 14 * room * square.tile_m * square.tile_n)
+        is_one_wave = ("le", product(self.tile_counts(_STREAMING)).formula(), room)
+        is_full = ("ge", (self.m * columns * 15).formula(), 14 * room * _STREAMING.tile_m * _STREAMING.tile_n)
         has_short_k = ("le", k, _SHORT_K), ("gt", rows, 128)
         return [
             Option(pingpong, (*has_short_k, *self.has_tiles(pingpong, 4 * room), fills(pingpong, 13))),
             Option(large, (fills(large, 14),)),
             Option(replace(self._tile(64, 64, False), split=8), (("le", tiles, room // 4), ("ge", k, 2 * _SHORT_K))),
             Option(least, (("le", tiles, room // 2), ("ge", k, _SHORT_K))),
-            Option(square, (is_one_wave, is_full)),
+            Option(_STREAMING, (is_one_wave, is_full)),
             Option(self._fitted(64), (("any", ("le", rows, 64), is_narrow),)),
             Option(self._fitted(128)),
         ]
@@ -127,13 +127,12 @@ class WgmmaScheduler(TensorCoreScheduler[WgmmaSchedule]):
         if self._can_fit:
             return self._for_rows_along_k(pingpong, large)
         # With at most 64 rows a product is limited by reading its weights, so it gets narrow tiles and a deep pipeline.
-        streaming = WgmmaSchedule(64, 64, stages=16)
-        tiles, full_wave = product(self.tile_counts(streaming)).formula(), self.chip.full_wave
+        tiles, full_wave = product(self.tile_counts(_STREAMING)).formula(), self.chip.full_wave
         is_one_wave = ("all", ("ge", tiles, full_wave * 3 // 4), ("le", tiles, full_wave))
         return [
             Option(pingpong, (("le", self.k.formula(), _SHORT_K), *has_waves)),
             Option(large, (("gt", rows, 128), *self.has_tiles(large, 100))),
-            Option(streaming, (("any", ("le", rows, 64), is_one_wave), ("ge", tiles, 48))),
+            Option(_STREAMING, (("any", ("le", rows, 64), is_one_wave), ("ge", tiles, 48))),
             *anywhere,
         ]
 

@@ -96,7 +96,8 @@ class ColumnWriter(Passes):
         )
         operands = [arg for reduction in totals for arg in reduction.args]
         is_arithmetic = self.nest.compares_all_pairs and self._vector > 1 and not self._is_invariant
-        for is_rest in (False, True) if is_arithmetic and not self._is_resident else (None,):
+        has_two_stretches = is_arithmetic and not self._is_resident  # a resident sweep always covers the whole column
+        for is_rest in (False, True) if has_two_stretches else (None,):
             with self._sweep(length, operands, is_rest) as sweep:
                 parts = self.parts(sweep.outer, excesses, f"[{self._vector}]")
                 sweep.accumulate({reduction: f"{name}[l]" for reduction, name in (totals | parts).items()})
