@@ -231,8 +231,11 @@ def test_odd_sizes_in_any_placement(name):
         assert run(plan, {dim: odd[dim] for dim in plan.spec.size_names}, placement)
 
 
-@pytest.mark.parametrize(("tile_m", "m", "n"), [(128, 200, 5760), (128, 130, 40), (64, 17, 18944), (64, 150, 8000)])
+@pytest.mark.parametrize(
+    ("tile_m", "m", "n"), [(128, 200, 5760), (128, 130, 40), (64, 17, 14336), (64, 17, 18944), (64, 150, 8000)]
+)
 @pytest.mark.parametrize("result", ["bf16", "f32"])
 def test_a_fitted_tile(tile_m, m, n, result):
     plan = plan_of(["x: bf16[m, k]", "w: bf16[n, k]"], [f"y: {result}[m, n]"], "y = x @ w.T")
-    assert_each_is_right(plan, {"m": m, "k": 136, "n": n}, [wgmma(tile_m, 2 * tile_m, fitted=True), mma(64, 64)])
+    fitted = [wgmma(tile_m, tile_n, fitted=True) for tile_n in {2 * tile_m, 256}]
+    assert_each_is_right(plan, {"m": m, "k": 136, "n": n}, [*fitted, mma(64, 64)])
