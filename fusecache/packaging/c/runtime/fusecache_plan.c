@@ -1,29 +1,27 @@
 /* Chooses the code for one call of a kernel, and works out its launches. */
-#include "fusecache_runtime.h"
+#include "fusecache_memo.h"
 
-static bool all_hold(const fc_kernel *kernel, fc_range guards, fc_names *names) {
+static bool all_hold(fc_frame *frame, fc_range guards) {
   for (int32_t i = 0; i < guards.count; ++i)
-    if (!kernel->size_formulas[kernel->words[guards.first + i]](names)) return false;
+    if (!remembered_size(frame, frame->kernel->words[guards.first + i])) return false;
   return true;
 }
 
 static int find_geometry(fc_frame *frame, const fc_choice *choice, fc_geometry *geometry) {
   const int32_t *const formulas = frame->kernel->words + choice->geometry.first;
-  const int64_t grid = fc_size(frame, formulas[0]);
-  if (grid > INT32_MAX && !frame->names.has_failed)
-    return fc_fail(FC_BAD_CALL, "the tensors are too large: they need %lld blocks, and a launch has %d", (long long)grid, INT32_MAX);
-  geometry->grid = (uint32_t)grid;
-  geometry->block_x = (uint32_t)fc_size(frame, formulas[1]), geometry->block_y = (uint32_t)fc_size(frame, formulas[2]);
-  geometry->shared = (uint32_t)fc_size(frame, formulas[3]), geometry->cluster = (uint32_t)fc_size(frame, formulas[4]);
+  const int64_t grid = remembered_size(frame, formulas[0]);
+  geometry->grid = grid > INT32_MAX ? UINT32_MAX : (uint32_t)grid; /* refused only if this choice is made */
+  geometry->block_x = (uint32_t)remembered_size(frame, formulas[1]), geometry->block_y = (uint32_t)remembered_size(frame, formulas[2]);
+  geometry->shared = (uint32_t)remembered_size(frame, formulas[3]), geometry->cluster = (uint32_t)remembered_size(frame, formulas[4]);
   return frame->names.has_failed || grid < 0 ? fc_too_large() : (int)FC_OK;
 }
 
 /* Guards on the width of indices take strides to be positive. With a negative one they must hold for `magnitudes` too. */
-static int can_run(fc_plan *plan, fc_frame *frame, fc_names *magnitudes, const fc_choice *choice, bool *can) {
+static int can_run(fc_plan *plan, fc_frame *frame, fc_frame *magnitudes, const fc_choice *choice, bool *can) {
   const fc_kernel *const kernel = frame->kernel;
-  *can = all_hold(kernel, choice->guards, &frame->names) && (!magnitudes->sizes || all_hold(kernel, choice->guards, magnitudes));
-  if (frame->names.has_failed || magnitudes->has_failed) return fc_too_large();
-  if (!*can || choice->kind != FC_LAUNCH || fc_size(frame, kernel->words[choice->geometry.first + 4]) <= 1) return FC_OK;
+  *can = all_hold(frame, choice->guards) && (!frame->has_negative_stride || all_hold(magnitudes, choice->guards));
+  if (frame->names.has_failed || magnitudes->names.has_failed) return fc_too_large();
+  if (!*can || choice->kind != FC_LAUNCH || remembered_size(frame, kernel->words[choice->geometry.first + 4]) <= 1) return FC_OK;
   fc_geometry geometry;
   FC_TRY(find_geometry(frame, choice, &geometry));
   return geometry.grid ? fc_cluster_fits(plan, choice->target, &geometry, can) : (int)FC_OK;
@@ -32,17 +30,18 @@ static int can_run(fc_plan *plan, fc_frame *frame, fc_names *magnitudes, const f
 /* The first variant whose guards hold and that has a choice for every step, with the first such choices. */
 static int choose(fc_plan *plan, fc_frame *frame, const fc_variant **chosen, const fc_choice ***choices) {
   const fc_kernel *const kernel = frame->kernel;
-  fc_names magnitudes = {NULL, NULL, false};
+  fc_frame magnitudes = *frame;
+  magnitudes.memo = NULL;
   if (frame->has_negative_stride) {
-    if (!(magnitudes.sizes = (int64_t *)fc_take(plan, (size_t)kernel->name_count, sizeof(int64_t)))) return FC_OUT_OF_MEMORY;
+    if (!(magnitudes.names.sizes = (int64_t *)fc_take(plan, (size_t)kernel->name_count, sizeof(int64_t)))) return FC_OUT_OF_MEMORY;
     for (int32_t i = 0; i < kernel->name_count; ++i) {
       const int64_t size = frame->names.sizes[i];
-      magnitudes.sizes[i] = size == INT64_MIN ? INT64_MAX : size < 0 ? -size : size;
+      magnitudes.names.sizes[i] = size == INT64_MIN ? INT64_MAX : size < 0 ? -size : size;
     }
   }
   const int32_t *const own = kernel->words + frame->chosen->archs.first + 4 * plan->arch;
   for (*chosen = kernel->variants + own[0]; *chosen < kernel->variants + own[0] + own[1]; ++*chosen) {
-    bool can = all_hold(kernel, (*chosen)->guards, &frame->names);
+    bool can = all_hold(frame, (*chosen)->guards);
     const int32_t *const steps = kernel->words + (*chosen)->steps.first, count = can ? (*chosen)->steps.count / 2 : 0;
     if (!(*choices = (const fc_choice **)fc_take(plan, (size_t)count, sizeof **choices))) return FC_OUT_OF_MEMORY;
     for (int32_t step = 0; can && step < count; ++step) {
@@ -60,11 +59,11 @@ static int lay_out_map(fc_frame *frame, const fc_parameter *parameter, unsigned 
   const int32_t *const formulas = frame->kernel->words + parameter->map.first, rank = parameter->map.count / 3;
   fc_map_layout layout;
   memset(&layout, 0, sizeof layout);
-  layout.start = (uint64_t)fc_size(frame, formulas[0]), layout.rank = (uint32_t)rank;
+  layout.start = (uint64_t)remembered_size(frame, formulas[0]), layout.rank = (uint32_t)rank;
   for (int dim = 0; dim < rank; ++dim) {
-    layout.sizes[dim] = (uint64_t)fc_size(frame, formulas[1 + dim]);
-    if (dim) layout.strides[dim - 1] = (uint64_t)fc_size(frame, formulas[rank + dim]);
-    layout.box[dim] = (uint32_t)fc_size(frame, formulas[2 * rank + dim]);
+    layout.sizes[dim] = (uint64_t)remembered_size(frame, formulas[1 + dim]);
+    if (dim) layout.strides[dim - 1] = (uint64_t)remembered_size(frame, formulas[rank + dim]);
+    layout.box[dim] = (uint32_t)remembered_size(frame, formulas[2 * rank + dim]);
     if ((layout.sizes[dim] - 1) >> 40 || (dim && (layout.strides[dim - 1] - 1) >> 40)) return fc_too_large();
   }
   memcpy(place, &layout, sizeof layout);
@@ -84,7 +83,7 @@ static void pack_number(fc_frame *frame, const fc_parameter *parameter, unsigned
 }
 
 static int pack_size(fc_frame *frame, const fc_parameter *parameter, unsigned char *place) {
-  const int64_t size = fc_size(frame, parameter->source);
+  const int64_t size = remembered_size(frame, parameter->source);
   if (parameter->bytes == 8) return memcpy(place, &size, 8), FC_OK;
   const int64_t count = (int64_t)1 << 8 * parameter->bytes, low = parameter->kind == FC_SIGNED_SIZE ? -count / 2 : 0;
   if (size < low || size >= low + count) return fc_too_large();
@@ -96,6 +95,9 @@ static int add_launch(fc_plan *plan, fc_frame *frame, const fc_choice *choice) {
   fc_geometry geometry;
   FC_TRY(find_geometry(frame, choice, &geometry));
   if (!geometry.grid) return FC_OK;
+  if (geometry.grid > INT32_MAX)
+    return fc_fail(FC_BAD_CALL, "the tensors are too large: they need %lld blocks, and a launch has %d",
+                   (long long)remembered_size(frame, frame->kernel->words[choice->geometry.first]), INT32_MAX);
   fc_step *const step = fc_add_step(plan, FC_LAUNCH);
   if (!step || !(step->parameters = (unsigned char *)fc_take(plan, (size_t)choice->bytes, 1))) return FC_OUT_OF_MEMORY;
   step->frame = frame, step->choice = choice, step->geometry = geometry;
@@ -111,7 +113,7 @@ static int add_launch(fc_plan *plan, fc_frame *frame, const fc_choice *choice) {
 }
 
 static int add_fill(fc_plan *plan, fc_frame *frame, const fc_choice *choice) {
-  const int64_t count = fc_size(frame, frame->kernel->words[choice->geometry.first]);
+  const int64_t count = remembered_size(frame, frame->kernel->words[choice->geometry.first]);
   if (frame->names.has_failed || count <= 0) return count ? fc_too_large() : (int)FC_OK;
   fc_step *const step = fc_add_step(plan, FC_FILL);
   if (!step) return FC_OUT_OF_MEMORY;
@@ -127,10 +129,11 @@ int fc_plan_steps(fc_plan *plan, fc_frame *frame) {
                      kernel->arguments[slot].name);
   const fc_variant *variant = NULL;
   const fc_choice **choices = NULL;
+  frame->memo = memo_for(frame);
   FC_TRY(choose(plan, frame, &variant, &choices));
   if (!(frame->buffers = (int64_t *)fc_take(plan, (size_t)variant->buffers.count, sizeof(int64_t)))) return FC_OUT_OF_MEMORY;
   for (int32_t i = 0; i < variant->buffers.count; ++i) {
-    const int64_t bytes = fc_size(frame, kernel->words[variant->buffers.first + i]);
+    const int64_t bytes = remembered_size(frame, kernel->words[variant->buffers.first + i]);
     if (frame->names.has_failed || bytes < 0 || bytes > FC_MAX_BYTES - frame->workspace_bytes) return fc_too_large();
     frame->buffers[i] = frame->workspace_bytes, frame->workspace_bytes += fc_aligned(bytes);
   }
@@ -183,11 +186,11 @@ static int check_overlap(const fc_plan *plan, const fc_frame *frame, bool *is_co
 }
 
 /* Has the launches read a copy in the workspace, with the same strides and alignment. */
-static int copy_first(fc_plan *plan, fc_tensor *tensor, int64_t offset) {
+static int copy_first(fc_plan *plan, fc_tensor *tensor, uint64_t place) {
   fc_step *const step = (fc_step *)fc_take(plan, 1, sizeof *step);
   if (!step) return FC_OUT_OF_MEMORY;
   step->kind = FC_COPY, step->from = tensor->address + (uint64_t)tensor->low, step->count = (uint64_t)(tensor->high - tensor->low);
-  step->to = plan->scratch + (uint64_t)offset + step->from % FC_ALIGNMENT;
+  step->to = place + step->from % FC_ALIGNMENT;
   step->next = plan->first, plan->first = step;
   tensor->address = step->to - (uint64_t)tensor->low;
   return FC_OK;
@@ -209,9 +212,12 @@ static int call(fc_plan *plan, const fc_kernel *kernel, const fc_value *values, 
   for (int32_t slot = 0; slot < kernel->input_count; ++slot)
     if (is_copied[slot] && (bytes += copy_bytes(frame.tensors + slot)) > FC_MAX_BYTES) return fc_too_large();
   FC_TRY(fc_check_room(&frame, room, bytes));
-  plan->scratch = bytes ? (uintptr_t)room->address : 0;
+  plan->scratch = frame.workspace_bytes ? (uintptr_t)room->address : 0;
   for (int32_t slot = kernel->input_count - 1; slot >= 0; --slot)
-    if (is_copied[slot]) FC_TRY(copy_first(plan, frame.tensors + slot, bytes -= copy_bytes(frame.tensors + slot)));
+    if (is_copied[slot]) {
+      bytes -= copy_bytes(frame.tensors + slot);
+      FC_TRY(copy_first(plan, frame.tensors + slot, (uintptr_t)room->address + (uint64_t)bytes));
+    }
   return room->needed ? (int)FC_OK : fc_issue(plan);
 }
 

@@ -1,7 +1,7 @@
 /* The tables that describe kernels and models, and the parts of the runtime that read them. It is all C11 and C++11.
  *
- * A call is first planned, which checks everything and touches no memory of the GPU, and then launched. Nothing is kept
- * from one call to the next but loaded code, so calls need no lock.
+ * A call is first planned, which checks everything and touches no memory of the GPU, and then launched. Threads share
+ * nothing but loaded code, so calls need no lock.
  */
 #pragma once
 
@@ -245,6 +245,7 @@ typedef struct {
   int64_t (*leading)[1 + 2 * FC_MAX_LEADING]; /* by slot, as a kernel takes it */
   bool has_negative_stride, has_bad_numbers;
   int64_t *buffers, workspace_bytes;
+  struct fc_memo *memo; /* while its steps are planned */
 } fc_frame;
 
 typedef struct fc_step {
