@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from fusecache.core.dtypes import DType
+from fusecache.core.gradients import GRADIENT
 from fusecache.ir import graph
 from fusecache.ir.dag import map_leaves, postorder
 from fusecache.ir.graph import Buffer, Elementwise, Input, Node, Product
@@ -15,8 +16,6 @@ from .marks import Unmarked
 from .reverse import Reverse
 from .saving import kept_values
 from .views import zeros
-
-GRADIENT = "grad_"
 
 
 def has_gradient(dtype: DType) -> bool:

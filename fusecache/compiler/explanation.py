@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from fusecache.autodiff import GRADIENT
 from fusecache.core.formula import Formula, evaluate
+from fusecache.core.gradients import GRADIENT
 from fusecache.ir.definition import Case, KernelDefinition
 from fusecache.ir.expr import Expr, Shape
 from fusecache.ir.graph import Buffer

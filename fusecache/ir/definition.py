@@ -80,6 +80,7 @@ class KernelDefinition(ABC):
     foreach = False  # a call may then bring a list for each argument
     is_derived = False  # only autograd calls such a kernel
     is_derived_backward = False  # a call may then leave any of the outputs out
+    donatable: Sequence[str] = ()  # the inputs of a derived backward that only the training forward has seen
     size_names: list[str]
     batch_invariant: bool
     pins: Mapping[str, Any]  # the knobs that the user has fixed

@@ -8,10 +8,12 @@ from typing import Any
 
 from fusecache.codegen.source import Source
 from fusecache.core.formula import Formula
+from fusecache.core.gradients import DONATES, NEEDS
 from fusecache.ir.definition import Declaration, KernelDefinition
 from fusecache.kernels.generate import GeneratedKernel
 
-from .needs import NEEDS, Needs, any_needed
+from .donation import NO_DONATION, Donation, donation_of
+from .needs import Needs, any_needed
 from .planner import CasePlan, Variant
 from .workspace import where_used, workspace_of
 
@@ -28,22 +30,29 @@ def describe(spec: KernelDefinition, cases: Sequence[CasePlan], digest_of: Calla
         return {**own, "foreach": [number(function.twin), function.most_calls]} if function.most_calls else own
 
     skippable = [output.name for output in spec.outputs] if spec.is_derived_backward and len(spec.outputs) > 1 else []
-    needs = [
-        Declaration(name=NEEDS + name, kind="size", text="size", has_default=True, default=1) for name in skippable
-    ]
-    described = [
-        {
-            "types": {variable: dtype.name for variable, dtype in plan.case.types.items()},
-            "flags": plan.case.flags,
-            "solve": plan.case.solve,
-            "requires": [requirement._asdict() for requirement in plan.case.program.requires],
-            "writes": list(dict.fromkeys(write.buffer.name for write in plan.case.program.updates)),
-            "aliases": [*plan.aliases, *_in_place_aliases(spec, plan)],
-            "variants": [_variant(variant, image, skippable) for variant in plan.variants],
-            **_unused(spec, plan, skippable),
-        }
-        for plan in cases
-    ]
+    options = dict.fromkeys((NEEDS + name for name in skippable), 1)  # further sizes, with their defaults
+    described = []
+    for plan in cases:
+        needs = [Needs(variant.segmentation, skippable) if skippable else None for variant in plan.variants]
+        variants = []
+        for variant, own in zip(plan.variants, needs):
+            if spec.donatable and (donation := donation_of(variant, spec.donatable)).places:
+                variants.append(_variant(variant, image, own, donation))
+                options[DONATES] = 0
+            variants.append(_variant(variant, image, own, NO_DONATION))
+        described.append(
+            {
+                "types": {variable: dtype.name for variable, dtype in plan.case.types.items()},
+                "flags": plan.case.flags,
+                "solve": plan.case.solve,
+                "requires": [requirement._asdict() for requirement in plan.case.program.requires],
+                "writes": list(dict.fromkeys(write.buffer.name for write in plan.case.program.updates)),
+                "aliases": [*plan.aliases, *_in_place_aliases(spec, plan)],
+                "variants": variants,
+                **_unused(spec, plan, skippable, [one for one in needs if one]),
+            }
+        )
+    sizes = [Declaration(name=n, kind="size", text="size", has_default=True, default=v) for n, v in options.items()]
     outputs = [describe_argument(argument) for argument in spec.outputs]
     returned = len(outputs) - len(spec.saved)
     return {
@@ -51,7 +60,7 @@ def describe(spec: KernelDefinition, cases: Sequence[CasePlan], digest_of: Calla
         "signature": spec.signature,
         "spec_hash": spec.formula_hash,
         "types": {variable: [dtype.name for dtype in dtypes] for variable, dtypes in spec.types.items()},
-        "inputs": [describe_argument(argument) for argument in (*spec.inputs, *needs)],
+        "inputs": [describe_argument(argument) for argument in (*spec.inputs, *sizes)],
         "outputs": outputs[:returned],
         "saved": outputs[returned:],
         "backward": spec.backward or "",
@@ -64,13 +73,12 @@ def describe(spec: KernelDefinition, cases: Sequence[CasePlan], digest_of: Calla
     }
 
 
-def _unused(spec: KernelDefinition, plan: CasePlan, skippable: Sequence[str]) -> dict[str, Any]:
+def _unused(spec: KernelDefinition, plan: CasePlan, skippable: Sequence[str], needs: Sequence[Needs]) -> dict[str, Any]:
     """The tensors of a derived kernel that only its other cases have, and the outputs that a call may do without."""
     program = plan.case.program
     used = {buffer.name for buffer in (*program.inputs, *(write.buffer for write in program.outputs))}
     tensors = (one for one in (*spec.inputs, *spec.outputs) if one.kind == "tensor" and not one.optional)
     unused: dict[str, Formula] = {one.name: True for one in tensors if one.name not in used}
-    needs = [Needs(variant.segmentation, skippable) for variant in plan.variants] if skippable else []
     for name in used.intersection(skippable):
         unused[name] = ("not", any_needed([name, *(other for one in needs for other in one.of_buffers.get(name, ()))]))
     return {"unused": dict(sorted(unused.items()))} if unused else {}
@@ -106,15 +114,15 @@ def describe_argument(argument: Declaration) -> dict[str, Any]:
 
 
 def _variant(
-    variant: Variant, image: Callable[[GeneratedKernel], dict[str, Any]], skippable: Sequence[str]
+    variant: Variant, image: Callable[[GeneratedKernel], dict[str, Any]], needs: Needs | None, donation: Donation
 ) -> dict[str, Any]:
-    needs = Needs(variant.segmentation, skippable)
-    is_needed = {name: any_needed(outputs) for name, outputs in needs.of_buffers.items()} if skippable else {}
-    workspace = workspace_of(variant.segmentation, variant.steps, is_needed)
+    is_needed = {name: any_needed(outputs) for name, outputs in needs.of_buffers.items()} if needs else {}
+    workspace = workspace_of(variant.segmentation, variant.steps, is_needed, donation.places)
+    places = workspace.slot_of | donation.places
 
     def in_slot(parameter: tuple[Any, ...]) -> tuple[Any, ...]:
         kind, name, *rest = parameter
-        return (kind, workspace.slot_of.get(name, name), *rest) if kind in ("pointer", "tensor_map") else parameter
+        return (kind, places.get(name, name), *rest) if kind in ("pointer", "tensor_map") else parameter
 
     fills = [
         [{"kind": "fill", "guards": [], "buffer": fill.buffer.name, "word": fill.word, "words": words}]
@@ -136,10 +144,10 @@ def _variant(
         ]
         for step in variant.steps
     ]
-    guards = [*variant.needs, *variant.strategy.guards]
-    for choices, served in zip(launches, needs.of_launches) if skippable else ():
+    guards = [*donation.guards, *variant.needs, *variant.strategy.guards]
+    for choices, served in zip(launches, needs.of_launches) if needs else ():
         choices.insert(0, {"kind": "skip", "guards": [("not", any_needed(served))]})
-    if skippable and variant.strategy.carries:  # which pays only if the sums that it carries are needed
+    if needs and variant.strategy.carries:  # which pays only if the sums that it carries are needed
         guards.append(any_needed(needs.of_launches[-1]))
     return {
         "label": variant.label,

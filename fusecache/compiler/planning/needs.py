@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from fusecache.core.formula import Formula
+from fusecache.core.gradients import NEEDS
 from fusecache.lower import Segmentation
 from fusecache.lower.values import Load, values_of
-
-NEEDS = "needs_"  # before an output's name: a size that is 0 if the caller does not need that output
 
 
 def any_needed(outputs: Iterable[str]) -> Formula:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,9 +39,12 @@ def passed(choice: Choice) -> set[str]:
 
 
 def workspace_of(
-    segmentation: Segmentation, steps: Sequence[Step], is_needed: Mapping[str, Formula] | None = None
+    segmentation: Segmentation,
+    steps: Sequence[Step],
+    is_needed: Mapping[str, Formula] | None = None,
+    elsewhere: Container[str] = (),
 ) -> Workspace:
-    """`is_needed` is for the buffers of launches that a call may skip."""
+    """`is_needed` is for the buffers of launches that a call may skip. Those `elsewhere` take no room."""
     first = {fill.buffer.name: -1 for fill in segmentation.fills}  # the steps between which each buffer lives
     last: dict[str, int] = {}
     is_used: dict[str, Formula] = {}
@@ -55,7 +58,8 @@ def workspace_of(
             last[name] = number
     for name, needed in (is_needed or {}).items():
         is_used[name] = ("all", needed, is_used.get(name, True))
-    lives = [_Slot(one.name, [one], first[one.name], last[one.name]) for one in segmentation.workspace]
+    buffers = (one for one in segmentation.workspace if one.name not in elsewhere)
+    lives = [_Slot(one.name, [one], first[one.name], last[one.name]) for one in buffers]
 
     def follows_alike(slot: _Slot, life: _Slot) -> bool:
         old, new = slot.buffers[-1], life.buffers[0]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from fusecache.autodiff import GRADIENT
 from fusecache.core.dtypes import DTYPES, DType
 from fusecache.core.errors import did_you_mean
+from fusecache.core.gradients import GRADIENT
 from fusecache.ir.definition import combinations
 
 from ..arguments import Argument

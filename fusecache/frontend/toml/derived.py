@@ -5,10 +5,11 @@ from __future__ import annotations
 import collections
 from collections.abc import Mapping, Sequence
 
-from fusecache.autodiff import GRADIENT, Derived, has_gradient
+from fusecache.autodiff import Derived, has_gradient
 from fusecache.core.dtypes import DTYPES, DType
 from fusecache.core.errors import SpecError
 from fusecache.core.formula import LEADING
+from fusecache.core.gradients import DONATES, GRADIENT
 from fusecache.ir.definition import Case, Declaration, KernelDefinition
 from fusecache.ir.expr import Shape
 from fusecache.ir.graph import Buffer, Node
@@ -91,12 +92,14 @@ def derived_kernels(spec: KernelDefinition, derived: Sequence[Derived]) -> list[
     names = collections.Counter(
         one.name for one in dict.fromkeys((*spec.inputs, *spec.outputs, *inputs, *differentiable[0]))
     )
+    names[DONATES] += 1
     if taken := [name for name, count in names.items() if count > 1]:
         raise spec.error(
             ("backward",), f"the backward needs the name '{taken[0]}', which this kernel has", "rename that"
         )
     cases = [_backward_case(spec, case, program, inputs) for case, program in zip(spec.cases, backwards)]
     backward = DerivedKernel(spec, BACKWARD, inputs, differentiable[0], [], cases)
+    backward.donatable = [one.name for one in saved]
     cases = [case._replace(program=_in_order(program, saved)) for case, program in zip(spec.cases, forwards)]
     return [DerivedKernel(spec, FORWARD, spec.inputs, spec.outputs, saved, cases), backward] if saved else [backward]
 

@@ -13,10 +13,10 @@ from typing import Any
 
 from fusecache.core.errors import CallError
 from fusecache.core.formula import LEADING, evaluate, names_in
+from fusecache.core.gradients import GRADIENT
 from fusecache.runtime.bundle.reader import Bundle
 from fusecache.runtime.bundle.recipes import Recipes
 from fusecache.runtime.bundle.sizes import Sizes
-from fusecache.runtime.interop.autograd import GRADIENT
 from fusecache.runtime.interop.frameworks import TensorInfo
 
 _DRAWS = 4000  # at most, for each case

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from ...core.errors import CallError
+from ...core.gradients import DONATES, GRADIENT, NEEDS
 from ..bundle.recipes import Recipes
 from ..bundle.signature import MISSING, Argument, Signature
 from ..bundle.sizes import Sizes
@@ -34,8 +35,6 @@ class Kernel(Protocol):
 
 # Runs a kernel on all of its inputs, with options, and gives its outputs and then its saved tensors.
 Runner = Callable[[Kernel, Sequence[Any], Mapping[str, Any]], tuple[Any, ...]]
-GRADIENT = "grad_"
-_NEEDS = "needs_"  # before a gradient's name: a derived backward skips the work for it where this is 0
 _WAY_OUT = "detach it, or call under torch.no_grad()"
 
 
@@ -171,7 +170,7 @@ def _keep(ctx: Any, call: _Call, inputs: Sequence[Any], results: Sequence[Any]) 
     ctx.options = {}
     sizes_lacking = (a for a in backward.inputs if a.kind == "size" and a.name not in known)
     open_types = backward.free_types()
-    if open_types or any(not a.name.startswith(_NEEDS + GRADIENT) for a in sizes_lacking):
+    if open_types or any(not a.name.startswith((NEEDS + GRADIENT, DONATES)) for a in sizes_lacking):
         sizes = sizes_of(kernel, inputs, options)
         known = {**sizes.names, **known}
         dtypes = kernel.pytorch.dtypes
@@ -213,7 +212,11 @@ def _backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
             message = f"a gradient came for '{output.name}', and {backward.__name__} takes no '{GRADIENT}{output.name}'"
             raise kernel.named(CallError(message))
     wanted = list(zip(signature.inputs, ctx.needs_input_grad[1:]))
-    known |= {_NEEDS + GRADIENT + argument.name: int(is_wanted) for argument, is_wanted in wanted}
+    known |= {NEEDS + GRADIENT + argument.name: int(is_wanted) for argument, is_wanted in wanted}
+    if backward.signature.is_derived:
+        # An op has promised PyTorch that it writes no input.
+        is_last_use = not (ctx.is_transformed or torch._C._autograd._get_current_graph_task_keep_graph())
+        known[DONATES] = int(is_last_use and ctx.run is call_kernel)
     inputs = [_value(argument, known) for argument in backward.signature.inputs]
     inputs = [value.resolve_neg() if isinstance(value, torch.Tensor) and value.is_neg() else value for value in inputs]
     if ctx.is_transformed:

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusecache.autodiff import GRADIENT
 from fusecache.compiler.planning.sizes import Sizes
 from fusecache.core import formula
+from fusecache.core.gradients import GRADIENT
 from fusecache.frontend import KernelSpec
 from fusecache.ir.definition import Case, KernelDefinition
 from fusecache.ir.graph import Elementwise, Node
