@@ -53,6 +53,7 @@ class Parameters:
         if len(described) > MAX_PARAMETER_BYTES // 8:
             raise ValueError("a launch has too many parameters")
         self._positions = []
+        self._byte_offsets: dict[int, int] = {}
         for kind, *details in described:
             self._positions.append(len(self.codes))
             self.codes += self._add(kind, details, len(self.codes))
@@ -67,7 +68,10 @@ class Parameters:
         return [self.byte_offset(position) for position in self._positions]
 
     def byte_offset(self, position: int) -> int:
-        return struct.calcsize("".join(self.codes[: position + 1])) - struct.calcsize(self.codes[position])
+        if position not in self._byte_offsets:
+            end = struct.calcsize("".join(self.codes[: position + 1]))
+            self._byte_offsets[position] = end - struct.calcsize(self.codes[position])
+        return self._byte_offsets[position]
 
     def _add(self, kind: str, details: list[Any], position: int) -> str:
         """Lists one parameter under its kind, and gives the codes of its values."""

@@ -28,6 +28,7 @@ from .usage import Kind, Usage
 FIXED = -1  # as the slot of a `Place` whose offset is the whole address
 NOWHERE = FIXED, 0
 _ALIGNMENT = 256
+_COARSEST_STEP = 64 << 20  # bytes between two sizes of workspace
 
 
 class Placed(NamedTuple):
@@ -75,6 +76,11 @@ def plan_step(call: Call, given: list[Any], driver: Driver, device: int) -> Step
         for slot, shape, strides, dtype, _ in plan.allocations
     ]
     return Step(plan, scalars, launches, made)
+
+
+def _size_class(size: int) -> int:
+    """With exact sizes, each longer prompt would make the allocator ask the driver for memory, and keep the old."""
+    return size + -size % min(1 << max(size - 1, 0).bit_length(), _COARSEST_STEP)
 
 
 class _Workspace:
@@ -160,7 +166,7 @@ class ModelPlan:
             self.calls.append((step, places))
         for places in scratch:
             places[-1] = in_workspace, workspace.size
-        self.workspace_bytes = workspace.size + scratch_bytes
+        self.workspace_bytes = _size_class(workspace.size + scratch_bytes)
 
     def _input(self, operand: Operand) -> tuple[Any, Place]:
         if operand.kind == "size":
