@@ -15,19 +15,23 @@ class PortableBuild(build_ext):
         super().build_extensions()
 
 
-launch = Extension(
-    "fusecache.runtime.launch._launch",
-    ["fusecache/runtime/launch/_launch.c"],
-    depends=["fusecache/runtime/launch/_abi.h", "fusecache/runtime/launch/_call.h"],
-    extra_compile_args=["-g0"],  # debug information names the build's folder, so no two builds would be equal
-    py_limited_api=True,
-    optional=True,
-)
+def extension(module, *headers):
+    return Extension(
+        module,
+        [module.replace(".", "/") + ".c"],
+        depends=list(headers),
+        extra_compile_args=["-g0"],  # debug information names the build's folder, so no two builds would be equal
+        py_limited_api=True,
+        optional=True,
+    )
+
+
+launch = extension("fusecache.runtime.launch._launch", *(f"fusecache/runtime/launch/{h}" for h in ("_abi.h", "_call.h")))
 if sysconfig.get_config_var("Py_GIL_DISABLED"):  # the extension relies on the GIL
     setup()
 else:
     setup(
-        ext_modules=[launch],
+        ext_modules=[launch, extension("fusecache.core._formula")],
         cmdclass={"build_ext": PortableBuild},
         options={"bdist_wheel": {"py_limited_api": "cp311"}},
     )

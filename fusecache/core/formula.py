@@ -5,6 +5,8 @@ A formula is a number, a name to look up, or `[operator, operand, ...]`.
 
 from __future__ import annotations
 
+import functools
+import importlib
 import math
 import operator
 import struct
@@ -135,14 +137,14 @@ class _Shared(list[Any]):
 
     def __init__(self, parts: list[Any]) -> None:
         super().__init__(parts)
-        self._parts = parts
+        self._plain = parts  # which `evaluate` walks, where it would call this
         self.names: set[str] = set().union(*(one.names if type(one) is _Shared else names_in(one) for one in parts[1:]))
         self._last: tuple[Any, Any] = (None, None)
 
-    def value(self, names: Mapping[str, Any]) -> Any:
+    def __call__(self, names: Mapping[str, Any]) -> Any:
         given, last = list(map(names.get, self.names)), self._last
         if given != last[0]:
-            self._last = last = given, evaluate(self._parts, names)
+            self._last = last = given, evaluate(self._plain, names)
         return last[1]
 
 
@@ -158,21 +160,34 @@ def with_shared_parts(formula: Formula) -> Formula:
     return known
 
 
-def evaluate(formula: Formula, names: Mapping[str, Any]) -> Any:
+def walk(formula: Formula, names: Mapping[str, Any]) -> Any:
+    """The formula's value. `evaluate` is this, or the same in C where that is built."""
     if isinstance(formula, str):
         return names[formula]
     if type(formula) is _Shared:
-        return formula.value(names)
+        return formula(names)
     if isinstance(formula, (int, float)):
         return formula
     if len(formula) == 3:  # the usual case, kept quick because every call with a new shape evaluates dozens
         left, right = formula[1], formula[2]
-        left = names[left] if type(left) is str else evaluate(left, names)
-        right = right if type(right) is int else evaluate(right, names)
+        left = names[left] if type(left) is str else walk(left, names)
+        right = right if type(right) is int else walk(right, names)
         return _OF_TWO_OPERANDS[formula[0]](left, right)
     if formula[0] == "if":
-        return evaluate(formula[2] if evaluate(formula[1], names) else formula[3], names)
-    return OPERATORS[formula[0]](*[evaluate(operand, names) for operand in formula[1:]])
+        return walk(formula[2] if walk(formula[1], names) else formula[3], names)
+    return OPERATORS[formula[0]](*[walk(operand, names) for operand in formula[1:]])
+
+
+def _fastest_walk() -> Callable[[Formula, Mapping[str, Any]], Any]:
+    try:
+        return functools.partial(
+            importlib.import_module("._formula", __package__).walk_with, OPERATORS, _OF_TWO_OPERANDS
+        )
+    except ImportError:
+        return walk
+
+
+evaluate = _fastest_walk()
 
 
 def all_hold(guards: Iterable[Formula], names: Mapping[str, Any]) -> bool:

@@ -103,7 +103,10 @@ class BoundWeights:
             varying = [(slot, operand) for slot, operand in enumerate(operands) if known[slot] is None]
             # As text, since -0.0 == 0.0.
             kind = kinds.setdefault((name, repr([one and one.given for one in known])), len(kinds))
-            call = Call(name, kernel.signature, kernel.plan_for, fixed, kind, varying, stage.results, stage.last_reads)
+            places = [one.place for one in fixed] + [NOWHERE] * (len(kernel.signature.results) + 1)
+            call = Call(
+                name, kernel.signature, kernel.plan_for, fixed, places, kind, varying, stage.results, stage.last_reads
+            )
             if stage.is_settled:
                 self._run(call)
             else:

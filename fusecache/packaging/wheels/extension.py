@@ -14,7 +14,7 @@ from pathlib import Path
 from fusecache.core.errors import MALFORMED, FusecacheError
 from fusecache.runtime.launch import native
 
-FILE_NAME = "_launch.abi3.so"
+_MODULES, _SUFFIX = ("runtime.launch._launch", "core._formula"), ".abi3.so"
 _PYTHON_TAG = "cp311-abi3"  # as setup.py builds it
 _MACHINES = {62: "x86_64", 183: "aarch64"}
 _GLIBC = re.compile(r"libc\.so\.6|libm\.so\.6|libdl\.so\.2|libpthread\.so\.0|ld-linux-(x86-64\.so\.2|aarch64\.so\.1)")
@@ -24,22 +24,24 @@ _DYNAMIC_SECTION, _VERSIONS_NEEDED_SECTION, _LIBRARY_NEEDED = 6, 0x6FFFFFFE, 1
 _WAY_OUT = "pass --pure for a wheel that launches from Python"
 
 
-def installed_extension() -> bytes:
-    spec = importlib.util.find_spec(f"{native.__package__}._launch") if native.is_installed() else None
-    if spec is None or not (spec.origin or "").endswith(FILE_NAME):
+def installed_extensions() -> dict[str, bytes]:
+    """By their paths in the package."""
+    specs = (importlib.util.find_spec(f"fusecache.{module}") for module in _MODULES)
+    origins = [spec.origin or "" if spec else "" for spec in specs]
+    if not (native.is_installed() and all(origin.endswith(_SUFFIX) for origin in origins)):
         raise FusecacheError(
             "this fusecache has no C launch path to put in the wheel: install it again with a C compiler and "
             f"Python's headers, or {_WAY_OUT}"
         )
-    return Path(str(spec.origin)).read_bytes()
+    return {module.replace(".", "/") + _SUFFIX: Path(path).read_bytes() for module, path in zip(_MODULES, origins)}
 
 
-def wheel_tag(extension: bytes) -> str:
+def wheel_tag(*extensions: bytes) -> str:
     try:
-        if not extension.startswith(b"\x7fELF\x02\x01"):
+        if not all(extension.startswith(b"\x7fELF\x02\x01") for extension in extensions):
             raise ValueError
-        machine = _MACHINES[struct.unpack_from("<H", extension, 18)[0]]
-        libraries, versions = _needs(extension)
+        machine = _MACHINES[struct.unpack_from("<H", extensions[0], 18)[0]]
+        libraries, versions = ([name for own in part for name in own] for part in zip(*map(_needs, extensions)))
     except MALFORMED:
         raise FusecacheError(f"the C launch path is not built for Linux on x86_64 or aarch64: {_WAY_OUT}") from None
     matches = [re.fullmatch(r"GLIBC_2\.(\d+)(\.\d+)?", version) for version in versions]

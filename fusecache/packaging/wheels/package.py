@@ -18,7 +18,6 @@ from fusecache import runtime
 from fusecache.core.errors import FusecacheError
 from fusecache.runtime.bundle.signature import Signature
 
-from .extension import FILE_NAME
 from .stubs import module_stub
 
 # What the runtime imports or looks for, and so a package of kernels must not stand in for.
@@ -81,7 +80,7 @@ def package_files(
     project: Project,
     signatures: Mapping[str, Signature],
     models: Collection[str],
-    extension: bytes | None,
+    extensions: Mapping[str, bytes],
     allow_jit: bool,
 ) -> dict[str, bytes]:
     """All but the bundle, which is the one file that variants differ in."""
@@ -101,6 +100,4 @@ def package_files(
     sources = (path for folder in ("core", "runtime") for path in (root / folder).rglob("[!.]*.py"))
     files |= {f"_fusecache/{path.relative_to(root)}": path.read_bytes() for path in sources}
     files["_fusecache/__init__.py"] = b""
-    if extension is not None:
-        files[f"_fusecache/runtime/launch/{FILE_NAME}"] = extension
-    return files
+    return files | {f"_fusecache/{path}": data for path, data in extensions.items()}

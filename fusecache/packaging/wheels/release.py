@@ -12,7 +12,7 @@ from fusecache.runtime.bundle.reader import Bundle
 from fusecache.runtime.bundle.signature import Signature
 
 from .archive import PURE_TAG, pack_wheel
-from .extension import installed_extension, wheel_tag
+from .extension import installed_extensions, wheel_tag
 from .labels import labels_for
 from .package import BUNDLE_NAME, Project, attributes_of, package_files
 
@@ -33,9 +33,9 @@ def make_release(data: bytes, source: str, project: Project, *, pure: bool, vari
     has_ptx = any(arch.virtual for arch in bundle.archs)
     if allow_jit and not has_ptx:
         raise FusecacheError(f"--allow-jit needs PTX, and {source} has none: build it for a target such as 90_virtual")
-    extension = None if pure else installed_extension()
-    tag = PURE_TAG if extension is None else wheel_tag(extension)
-    package = package_files(project, signatures, bundle.models, extension, allow_jit)
+    extensions = {} if pure else installed_extensions()
+    tag = PURE_TAG if pure else wheel_tag(*extensions.values())
+    package = package_files(project, signatures, bundle.models, extensions, allow_jit)
     notes = [
         f"the kernel '{name}' cannot be an attribute: call it as {project.package}.kernels[{name!r}]"
         for name in sorted(signatures.keys() - attributes_of(signatures).values())

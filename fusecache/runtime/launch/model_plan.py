@@ -6,7 +6,7 @@ distinct kernel, and a look-up for each call.
 
 from __future__ import annotations
 
-import math
+import bisect
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -45,6 +45,7 @@ class Call(NamedTuple):
     signature: Signature
     plan_for: Callable[[Driver, int, list[Any]], Plan]
     fixed: list[Placed]  # for each input of the kernel, what `bind` has settled
+    places: list[Place]  # theirs, and NOWHERE for the kernel's other slots
     kind: int  # the same for calls whose kernels and `fixed` are alike but for addresses
     varying: list[tuple[int, Operand]]  # the other inputs, by slot
     results: range  # the numbers of its outputs
@@ -55,7 +56,6 @@ class Step(NamedTuple):
     """What calls that are alike share."""
 
     plan: Plan
-    scalars: list[Any]
     launches: list[tuple[Any, list[Any]]]  # as `Plan.with_numbers` gives them
     made: list[tuple[int, TensorInfo, int]]  # for each allocation, its slot, layout and bytes
 
@@ -71,11 +71,8 @@ def plan_step(call: Call, given: list[Any], driver: Driver, device: int) -> Step
         launches = plan.with_numbers(scalars)
     except CallError as error:
         raise CallError(f"in its call of {call.name}: {error}") from None
-    made = [
-        (slot, TensorInfo(dtype, shape, strides, device, 0), math.prod(shape) * DTYPES[dtype].size)
-        for slot, shape, strides, dtype, _ in plan.allocations
-    ]
-    return Step(plan, scalars, launches, made)
+    made = [(one.slot, TensorInfo(one.dtype, one.shape, one.strides, device, 0), one.bytes) for one in plan.allocations]
+    return Step(plan, launches, made)
 
 
 def _size_class(size: int) -> int:
@@ -89,18 +86,17 @@ class _Workspace:
     def __init__(self) -> None:
         self.size = 0
         self._sizes: dict[int, int] = {}  # by offset
-        self._free: list[tuple[int, int]] = []  # sizes and offsets
+        self._free: list[tuple[int, int]] = []  # sizes and offsets, in order
 
     def take(self, size: int) -> int:
-        if fitting := [block for block in self._free if block[0] >= size]:
-            self._free.remove(best := min(fitting))
-            return best[1]
+        if (best := bisect.bisect_left(self._free, (size, 0))) < len(self._free):
+            return self._free.pop(best)[1]
         offset, self._sizes[self.size] = self.size, size + _ALIGNMENT - size % _ALIGNMENT
         self.size += self._sizes[offset]
         return offset
 
     def give_back(self, offset: int) -> None:
-        self._free.append((self._sizes[offset], offset))
+        bisect.insort(self._free, (self._sizes[offset], offset))
 
 
 class ModelPlan:
@@ -136,7 +132,7 @@ class ModelPlan:
         scratch: list[list[Place]] = []  # the places of the calls that have a workspace of their own
         scratch_bytes = 0
         for call in calls:
-            places = [one.place for one in call.fixed] + [NOWHERE] * (len(call.signature.results) + 1)
+            places = call.places.copy()
             varying = []
             for slot, operand in call.varying:
                 given, places[slot] = results[operand.key] if operand.kind == "result" else self._input(operand)
@@ -161,7 +157,9 @@ class ModelPlan:
                     else:
                         places[slot] = in_workspace, workspace.take(size)
                     results[first + slot] = Placed(tensor, places[slot])
-            for offset in (*unread, *(results[number].place[1] for number in call.last_reads)):
+            for number in call.last_reads:
+                unread.append(results[number].place[1])
+            for offset in unread:
                 workspace.give_back(offset)
             self.calls.append((step, places))
         for places in scratch:

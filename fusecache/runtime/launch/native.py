@@ -6,10 +6,8 @@ The C half decides nothing. It finds a replay by the call's tensors, sizes and f
 
 from __future__ import annotations
 
-import array
 import functools
 import importlib
-import itertools
 import struct
 import sys
 import weakref
@@ -107,16 +105,17 @@ def can_run_models(driver: Driver) -> bool:
 def program_of(calls: Sequence[tuple[Any, Sequence[Place]]], driver: Driver, device: int) -> bytes:
     """A model's calls as `run_program` in `_launch.c` reads them. Each is a `Step`, and a place for each slot."""
     starts: dict[int, tuple[int, int]] = {}  # of a step's words and of its parameters, after the table of calls
-    table, shared = array.array("q", [0, driver.context(device), len(calls)]), bytearray()
+    table, shared = [0, driver.context(device), len(calls)], bytearray()
     for step, places in calls:
         if id(step) not in starts:
-            words, packed = _words(_step_words(step.plan)), _pack(step.plan, step.scalars)
+            words, packed = _words(_step_words(step.plan)), _packed(step.launches)
             starts[id(step)] = len(shared), len(shared) + len(words)
             shared += words + packed + bytes(-len(packed) % 8)
-        table.extend((*starts[id(step)], len(places)))
-        table.extend(itertools.chain.from_iterable(places))
+        table += *starts[id(step)], len(places)
+        for place in places:
+            table += place
     table[0] = len(table)
-    return table.tobytes() + shared
+    return _words(table) + shared
 
 
 def run_program(program: bytes, addresses: list[int], stream: int, driver: Driver) -> None:
@@ -153,9 +152,12 @@ def _launch_words(plan: Plan, launch: Launch) -> list[int]:
 
 def _pack(plan: Plan, scalars: Sequence[Any]) -> bytes:
     """The parameters of every launch, one after the other, with zeros for the pointers."""
-    steps = plan.with_numbers(scalars)
+    return _packed(plan.with_numbers(scalars))
+
+
+def _packed(steps: Sequence[tuple[Any, list[Any]]]) -> bytes:
     return b"".join([step.parameters.layout.pack(*values) for step, values in steps if isinstance(step, Launch)])
 
 
 def _words(numbers: list[int]) -> bytes:
-    return struct.pack(f"{len(numbers)}Q", *[number % 2**64 for number in numbers])
+    return struct.pack(f"{len(numbers)}q", *numbers)

@@ -5,6 +5,7 @@ Running a plan only checks addresses for overlap, allocates, fills in pointers a
 
 from __future__ import annotations
 
+import itertools
 import marshal
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -140,9 +141,8 @@ class Plan:
         return Launch(function, geometry, prepared, parameters, values, pointers, maps, label, twin)
 
     def _tensor_map(self, recipe: TensorMapRecipe) -> tuple[int, Place, TensorMapLayout]:
-        sizes, strides, box = (
-            tuple(evaluate(size, self.names) for size in part) for part in (recipe.sizes, recipe.strides, recipe.box)
-        )
+        names = itertools.repeat(self.names)
+        sizes, strides, box = [tuple(map(evaluate, part, names)) for part in (recipe.sizes, recipe.strides, recipe.box)]
         if min(sizes + strides) <= 0 or max(sizes + strides) >= 2**40 or min(box) <= 0 or max(box) > 256:
             raise ValueError("a tensor map has no proper layout")
         place = self._place(recipe.tensor, evaluate(recipe.start, self.names))
