@@ -105,6 +105,10 @@ class Scheduler(ABC, Generic[S]):
 
     # The rest refines how the planner and the tuner treat its schedules.
 
+    def gains_from_pdl(self) -> bool:
+        """Whether an untuned schedule should start while the kernel before it ends."""
+        return True
+
     def peelable_lengths(self) -> list[Expr]:
         """The lengths that must be whole vectors unless it peels. None of them if it cannot peel this segment."""
         return []

@@ -46,7 +46,8 @@ class Scheduling:
         return "" if family.accepts(self.segment.nests[0]) else f"the segment {family.refusal}"
 
     def _pinned(self, schedule: Schedule) -> Schedule:
-        pinned: Schedule = self[schedule].pinned(schedule.with_knobs(pdl=True), self.pins)
+        scheduler = self[schedule]
+        pinned: Schedule = scheduler.pinned(schedule.with_knobs(pdl=scheduler.gains_from_pdl()), self.pins)
         return pinned
 
     def objection_to_pins(self) -> str:

@@ -23,6 +23,7 @@ from .pull import is_unrolled
 # The `combine` of such a scatter: a sum, a maximum, or a sum of exponentials relative to that maximum.
 CARRY, CARRY_MAX, CARRY_EXP_SUM = CARRIES = ("carry", "carry_max", "carry_exp_sum")
 CARRIED_ROWS = 64  # longer runs of plain additions would break the accuracy rule where the terms are alike
+_LONGEST = 65536  # a cluster has registers for such a row. Where a chip has none, dispatch passes this by
 _PARTS = 2 * H100.multiprocessors
 
 
@@ -75,7 +76,7 @@ def carried(program: Program) -> Carried | None:
     guards: list[Formula] = [
         ("ge", rows, (_parts(shape[-1]) * 2).formula()),
         ("ge", length, 256),
-        ("le", length, 8192),
+        ("le", length, _LONGEST),
         ("eq", ("mod", length, 8), 0),
     ]
     if any(combine == CARRY_EXP_SUM for combine, _ in down_columns.values()):

@@ -187,6 +187,17 @@ def test_a_division_of_what_is_often_zero_has_the_bits_of_any_other():
     assert torch.equal(result.signbit() & ~result.isnan(), expected.signbit() & ~expected.isnan())
 
 
+@pytest.mark.parametrize(
+    "compute",
+    ["y = x * x.mean(1, keepdim=True)\nz = y.sum(0)", "y = F.layer_norm(x, (n,))\nz = y.logsumexp(0)"],
+    ids=["one round", "two rounds and a maximum"],
+)
+def test_a_cluster_carries_the_sums_of_wide_rows(compute):
+    """Each cluster takes five or six rows, and so comes round to both phases of both exchanges."""
+    (spec,) = parse_specs(spec_text(["x: f32[m, n]"], ["y: f32[m, n]", "z: f32[n]"], compute))
+    assert_right(spec, {"m": 1330, "n": 4104}, "cluster=8", "column sums carried along")
+
+
 def test_two_carried_sums_of_one_value_are_both_stored():
     compute = "a = (x * w.exp()).sum(0)\nb = (x * w[None].exp()).sum(0)\nr = x.sum(1)"
     (spec,) = parse_specs(spec_text(["x: f32[m, n]", "w: f32[n]"], ["a: f32[n]", "b: f32[n]", "r: f32[m]"], compute))

@@ -126,6 +126,11 @@ FC_FUNCTION void mbarrier_init_expect_tx(u64* mbarrier, int bytes) {
                "fence.mbarrier_init.release.cluster;" :: "r"(shared_address(mbarrier)), "r"(bytes) : "memory");
 }
 
+// Starts its next phase.
+FC_FUNCTION void mbarrier_expect_tx_again(u64* mbarrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(shared_address(mbarrier)), "r"(bytes) : "memory");
+}
+
 // Stores a word in the shared memory of block `rank`, at the place that `slot` is in this block's.
 FC_FUNCTION void st_async(int rank, u32* slot, u32 word, u64* mbarrier) {
   asm volatile("{ .reg .b32 slot, mbarrier;\n\t"
@@ -135,10 +140,10 @@ FC_FUNCTION void st_async(int rank, u32* slot, u32 word, u64* mbarrier) {
 }
 
 // `st.async` releases at cluster scope. This acquires there for shared memory alone: a full acquire would drop the L1.
-FC_FUNCTION void mbarrier_wait_cluster(u64* mbarrier) {
+FC_FUNCTION void mbarrier_wait_cluster(u64* mbarrier, u32 parity) {
   for (u32 is_full = 0; !is_full;)
-    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 p, [%1], 0;\n\t"
-                 "selp.b32 %0, 1, 0, p; }" : "=r"(is_full) : "r"(shared_address(mbarrier)) : "memory");
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 p, [%1], %2;\n\t"
+                 "selp.b32 %0, 1, 0, p; }" : "=r"(is_full) : "r"(shared_address(mbarrier)), "r"(parity) : "memory");
   asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
 }
 

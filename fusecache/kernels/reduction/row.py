@@ -17,7 +17,7 @@ from fusecache.codegen.scope import Scope
 from fusecache.core.formula import Formula
 from fusecache.ir.expr import Expr
 from fusecache.ir.ops import OPS
-from fusecache.lower.carry import parts_of
+from fusecache.lower.carry import CARRIES, parts_of
 from fusecache.lower.cost import WIDEST_HALO, blocks_to_saturate, neighbourhoods, spread_along
 from fusecache.lower.nests import Nest, col_axis, row_axis
 from fusecache.lower.online import has_online_form, in_fewer_passes
@@ -32,6 +32,7 @@ from .row_shape import RowSchedule, RowShape, longest, staged_loads
 
 _MOST_EXCHANGE_BYTES = 32 << 10  # of the 48 KiB that a kernel may declare
 _FEW_LOADS = 4
+_MOST_HELD_REGISTERS = 192  # of a thread's 255
 
 
 class RowScheduler(Scheduler[RowSchedule]):
@@ -41,7 +42,7 @@ class RowScheduler(Scheduler[RowSchedule]):
     def __init__(self, segment: Segment, target: Target) -> None:
         super().__init__(segment, target)
         self._carries = parts_of(self.nest) is not None
-        self._may_span_blocks = self.chip.has_clusters and len(segment.nests) == 1 and not self._carries
+        self._may_span_blocks = self.chip.has_clusters and len(segment.nests) == 1
 
     def _shape(self, schedule: RowSchedule) -> RowShape:
         return RowShape(self.segment, self.target, schedule)
@@ -53,9 +54,7 @@ class RowScheduler(Scheduler[RowSchedule]):
             fixed = replace(plain, unroll=2, threads=512)
             return [Option(fixed)] if peel else [Option(replace(fixed, resident=True)), Option(fixed)]
         if self._carries:
-            unroll = 2 if plain.vector == 4 else 1  # eight elements of 32 bits or fewer
-            narrow = replace(plain, unroll=unroll, threads=128, resident=True, prefetch=True, evict=True)
-            return [Option(narrow), Option(replace(narrow, unroll=2 * unroll))]
+            return list(map(Option, self._carrying(plain)))
 
         def up_to(vectors: int) -> tuple[Formula, ...]:
             return (("le", longest(nest).formula(), vectors * plain.vector),)
@@ -103,6 +102,23 @@ class RowScheduler(Scheduler[RowSchedule]):
         suits = tuple(self.needs(replace(staged, cluster=8))) if cluster > 8 else ()
         return [*options, Option(staged, suits), Option(streamed, is_rare=True)]
 
+    def _carrying(self, plain: RowSchedule) -> list[RowSchedule]:
+        """For ever longer rows."""
+        unroll = 2 if plain.vector == 4 else 1  # eight elements of 32 bits or fewer
+        narrow = replace(plain, unroll=unroll, threads=128, resident=True, prefetch=True, evict=True)
+        wide = replace(narrow, unroll=2 * unroll)
+        spread = replace(wide, threads=256, cluster=8 if self._may_span_blocks else 1)
+        if sum(store.combine in CARRIES for store in self.nest.stores) == 1:
+            return [narrow, wide, spread] if self._may_span_blocks else [narrow, wide]
+        # Several sums leave few threads on a multiprocessor. Each must then have much of the row on its way.
+        largest = (replace(spread, unroll=count) for count in (8, 6, 4))
+        spread = next((one for one in largest if self._shape(one).held_registers <= _MOST_HELD_REGISTERS), spread)
+        return [narrow, wide, replace(narrow, unroll=3 * unroll), spread]
+
+    def gains_from_pdl(self) -> bool:
+        """Blocks that carry sums all run to the end. Started early, they crowd the multiprocessors that free first."""
+        return not self._carries
+
     def _enough_blocks(self, threads: int) -> int:
         """To keep memory busy, or for costly terms to fill every multiprocessor."""
         terms = values_of(in_fewer_passes(self.nest).reductions, Compute)
@@ -140,6 +156,11 @@ class RowScheduler(Scheduler[RowSchedule]):
         prefetches = (False, True) if _has_weights(self.nest) or self._carries else (False,)
         for unroll, threads, prefetch in itertools.product((1, 2, 3, 4, 6, 8), (128, 256), prefetches):
             yield replace(plain, unroll=unroll, threads=threads, resident=True, prefetch=prefetch)
+        if self._carries:
+            for unroll, threads in itertools.product((2, 3, 4, 6, 8), (256, 512)):
+                if self._may_span_blocks and count > 512:
+                    yield replace(plain, unroll=unroll, threads=threads, resident=True, prefetch=True, cluster=8)
+            return
         cluster = 8 if self._may_span_blocks and is_few else 1
         for unroll, threads in itertools.product((2, 4), (256, 512, 1024)):
             if has_one_pass or (count >= 1024 and (unroll, threads) == (4, 1024)):
@@ -178,8 +199,8 @@ class RowScheduler(Scheduler[RowSchedule]):
             return "a row is either resident or staged"
         if (schedule.staged or schedule.cluster > 1) and len(self.segment.nests) > 1:
             return "staging and clusters need a segment with a single loop"
-        if self._carries and (not schedule.resident or schedule.cluster > 1 or schedule.peel):
-            return "sums that are carried from row to row need a resident row in one block"
+        if self._carries and (not schedule.resident or schedule.peel):
+            return "sums that are carried from row to row need a resident row that is not peeled"
         return ""
 
     def pinned(self, schedule: RowSchedule, pins: Mapping[str, Any]) -> RowSchedule:

@@ -51,7 +51,7 @@ class RowWriter(Passes):
         block = self.block
         if (parts := parts_of(self.nest)) is not None:
             self._write_carrying(parts)
-            return parts
+            return parts * block.cluster
         number = times(block.number, self.context.size(block.height, "rows_per_block"))
         if block.cluster != 1:
             number = self._join_cluster()
@@ -158,7 +158,11 @@ class RowWriter(Passes):
         context, outer, type = self.context, self.scope, self.context.index_type
         end, step = context.size(self.nest.rows, "rows"), context.size(parts, "parts")
         part = axis("part", parts)
-        outer.axes[variable_of(part)] = self.block.number
+        number = self.block.number
+        if self.block.cluster != 1:
+            number = outer.declare(type, "part", self._join_cluster(copies=2))
+            outer.emit("fc::cluster_wait();", f"{context.size(self.block.cluster, 'blocks_per_row')} > 1")
+        outer.axes[variable_of(part)] = number
         carried = [store for store in self.nest.stores if store.combine in CARRIES]
         weighed = {store.value for store in carried if store.combine == CARRY_EXP_SUM}
         registers: dict[Value, str] = {}
@@ -187,7 +191,7 @@ class RowWriter(Passes):
                         chunk.emit(f"fc::store_{'peaks' if is_peak else 'results'}({arguments});", chunk.live)
 
         outer.emit("u32 taken = 0;")
-        header = f"for ({type} row = {self.block.number}; row < {end}; row += {step})"
+        header = f"for ({type} row = {number}; row < {end}; row += {step})"
         with outer.block(header, outer.child({variable_of(self.row): "row"})) as self.scope:
             self._write_row()
             if len(self._rounds) % 2:
@@ -195,17 +199,19 @@ class RowWriter(Passes):
             if sums := [store for store in carried if store.combine == CARRY]:
                 with self.scope.block(f"if (++taken % {CARRIED_ROWS} == 0)") as batch_end:
                     flush(batch_end, sums, f"taken == {CARRIED_ROWS}")
+            else:
+                self.scope.emit("++taken;")
         flush(outer, carried, f"taken < {CARRIED_ROWS}")
 
-    def _join_cluster(self) -> str:
-        """Opens an exchange for each reduction, and returns the row."""
+    def _join_cluster(self, copies: int = 1) -> str:
+        """Opens so many exchanges for each reduction, and returns the row."""
         scope, context, block, type = self.scope, self.context, self.block, self.context.index_type
         blocks, width = context.size(block.cluster, "blocks_per_row"), context.size(block.width, "width")
         self._thread = scope.declare(type, "thread", f"({block.number} & ({blocks} - 1)) * {width} + threadIdx.x")
         most = self.schedule.cluster * context.most_threads // WARP
         for reduction in (reduction for reductions in self._rounds for reduction in reductions):
             self._exchanges[reduction] = name = context.name("exchange")
-            template = f"{context.shared_slot()}, {accumulator_type(reduction, self.context)}, {most}"
+            template = f"{context.shared_slot()}, {accumulator_type(reduction, self.context)}, {most}, {copies}"
             scope.emit(f"auto* const {name} = fc::open_exchange<{template}>({blocks});")
         scope.emit("fc::cluster_arrive();", f"{blocks} > 1")
         return f"fc::quotient<{type}>({block.number}, {blocks})"
@@ -267,6 +273,9 @@ class RowWriter(Passes):
                     and not values_of([load], Reduction)
                 ]
                 sweep.fetch(loads)
+        for load in values_of(self.nest.stores, Load) if self.schedule.prefetch else ():
+            if load.axes == {self.row.atom} and not load.inputs():  # one number for each row, as a backward reads
+                self.scope.value(load)
 
     def _reduce(self, accumulators: dict[Reduction, str], round: int) -> None:
         scope, width, cluster = self.scope, self.block.width, self.block.cluster
@@ -276,11 +285,14 @@ class RowWriter(Passes):
         if cluster != 1:
             blocks = self.context.size(cluster, "blocks_per_row")
             with scope.block("" if cluster.constant else f"if ({blocks} > 1)") as across:
-                if not round:
+                if not round and not self._carried:
                     across.emit("fc::cluster_wait();")
-                for function in ("broadcast", "reduce_received"):
-                    for reduction, name in accumulators.items():
-                        across.emit(f"fc::{function}({name}, {self._exchanges[reduction]}, {blocks});")
+                turn = " + taken % 2" * bool(self._carried)
+                calls = [f"{name}, {self._exchanges[one]}{turn}, {blocks}" for one, name in accumulators.items()]
+                receive = "reduce_and_reopen({}, taken)" if self._carried else "reduce_received({})"
+                for function in ("broadcast({})", receive):
+                    for arguments in calls:
+                        across.emit(f"fc::{function.format(arguments)};")
         if not never_negative(WARP - width) and not (cluster != 1 and cluster.constant):
             test = "" if width.constant else f"if ({threads} > 32)"
             with scope.block(test if cluster == 1 else f"else {test}".strip()) as across:

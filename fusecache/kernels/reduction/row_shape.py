@@ -102,6 +102,13 @@ class RowShape:
         return max(MAX_THREADS if registers <= 16 else 512 if registers <= 48 else 256, schedule.threads)
 
     @property
+    def held_registers(self) -> int:
+        """Those in which a thread keeps its share of a resident row, and of the sums that it carries."""
+        loads = [access.buffer.dtype.size for access in streams(self.nest) if isinstance(access, Load)]
+        sums = [store.dtype.size for store in self.nest.stores if store.combine in CARRIES]
+        return sum(loads + sums) * self.vector(self.nest) * self.schedule.unroll // 4
+
+    @property
     def fewest_blocks(self) -> int:
         """Where 32 registers will do, a few more would halve the blocks of 1,024 threads that fit."""
         loads = [access for access in streams(self.nest) if isinstance(access, Load)]
@@ -129,7 +136,7 @@ class RowShape:
             return 0
         warps = self.schedule.cluster * self.most_threads // WARP
         words = sum(4 if len(one.args) > 1 else max(one.dtype.size // 4, 1) for one in self.nest.reductions)
-        return 4 * warps * words * (2 if self.schedule.online else 1)
+        return 4 * warps * words * (2 if self.schedule.online or parts_of(self.nest) is not None else 1)
 
 
 def longest(nest: Nest) -> Expr:

@@ -161,15 +161,16 @@ void cluster_arrive() { arrive(grid.cluster_barrier, grid.cluster * grid.threads
 void cluster_wait() { wait(grid.cluster_barrier, 0); }
 
 void mbarrier_init_expect_tx(void* mbarrier, int bytes) { *static_cast<Meeting*>(mbarrier) = {bytes, 0}; }
-void mbarrier_wait_cluster(void* mbarrier) { wait(*static_cast<Meeting*>(mbarrier), 0); }
+void mbarrier_expect_tx_again(void* mbarrier, int bytes) { static_cast<Meeting*>(mbarrier)->arrived = bytes; }
+void mbarrier_wait_cluster(void* mbarrier, unsigned parity) { wait(*static_cast<Meeting*>(mbarrier), parity); }
 
 void st_async(int rank, unsigned* slot, unsigned word, void* mbarrier) {
   if (rank >= grid.cluster || !grid.blocks[rank]->running) fail("a message to a block that is not there");
   const auto distance = grid.blocks[rank]->shared - grid.block->shared;
   Meeting& theirs = *reinterpret_cast<Meeting*>(static_cast<char*>(mbarrier) + distance);
-  if (theirs.generation) fail("a message to a mbarrier that is not open");
+  if (theirs.generation > 1 || !theirs.arrived) fail("a message to a mbarrier that is not open");
   memcpy(reinterpret_cast<char*>(slot) + distance, &word, sizeof word);
-  theirs.generation = !(theirs.arrived -= sizeof word);
+  theirs.generation ^= !(theirs.arrived -= sizeof word);
 }
 
 Pending& own(Queue queue) { return pending[grid.machine.block.x % grid.cluster][grid.current][queue]; }
@@ -277,8 +278,8 @@ extern "C" __attribute__((visibility("default"))) const char* launch(
   }
   grid.machine = {{}, {}, {width, height, 1}, {unsigned(blocks), 1, 1},
                   spans, span_count, barrier, shuffle, shared, nullptr, dynamic_bytes,
-                  cluster_arrive, cluster_wait, mbarrier_init_expect_tx, st_async, mbarrier_wait_cluster, fail,
-                  defer, commit_group, wait_group, hand_over, land};
+                  cluster_arrive, cluster_wait, mbarrier_init_expect_tx, st_async, mbarrier_expect_tx_again,
+                  mbarrier_wait_cluster, fail, defer, commit_group, wait_group, hand_over, land};
   grid.entry = entry;
   grid.parameters = parameters;
   grid.error = nullptr;

@@ -141,7 +141,8 @@ inline void cluster_arrive() { machine->cluster_arrive(); }
 inline void cluster_wait() { machine->cluster_wait(); }
 inline void mbarrier_init_expect_tx(u64* mbarrier, int bytes) { machine->mbarrier_init_expect_tx(mbarrier, bytes); }
 inline void st_async(int rank, u32* slot, u32 word, u64* mbarrier) { machine->st_async(rank, slot, word, mbarrier); }
-inline void mbarrier_wait_cluster(u64* mbarrier) { machine->mbarrier_wait_cluster(mbarrier); }
+inline void mbarrier_expect_tx_again(u64* mbarrier, int bytes) { machine->mbarrier_expect_tx_again(mbarrier, bytes); }
+inline void mbarrier_wait_cluster(u64* mbarrier, u32 parity = 0) { machine->mbarrier_wait_cluster(mbarrier, parity); }
 inline void barrier() { machine->barrier(); }
 inline u32 shuffle(u32 word, int distance) { return machine->shuffle(word, distance); }
 

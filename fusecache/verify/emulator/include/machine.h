@@ -21,7 +21,8 @@ struct Machine {
   void (*cluster_wait)();
   void (*mbarrier_init_expect_tx)(void* mbarrier, int bytes);
   void (*st_async)(int rank, unsigned* slot, unsigned word, void* mbarrier);
-  void (*mbarrier_wait_cluster)(void* mbarrier);
+  void (*mbarrier_expect_tx_again)(void* mbarrier, int bytes);
+  void (*mbarrier_wait_cluster)(void* mbarrier, unsigned parity);
   void (*fail)(const char* what);
   void (*defer)(Queue, void (*run)(const void* work), const void* work, int bytes);
   void (*commit_group)(Queue);
