@@ -61,6 +61,7 @@ def kept(spec: KernelDefinition, case: Case) -> Iterator[str]:
         own = (one for one in case.program.inputs if not one.name.startswith(GRADIENT))
         shown = ", ".join(f"`{one.name}: {one.dtype}{_Sizes().shape(one.shape)}`" for one in own)
         yield f"keeps from the forward call: {shown or 'no tensor'}"
+        yield from (f"`{name}` is `{source}`, and takes no work" for name, source in spec.same_gradients.items())
 
 
 def schedules(case: CasePlan) -> Iterator[str]:

@@ -6,6 +6,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
 from fusecache.core.dtypes import DType
@@ -81,6 +82,9 @@ class KernelDefinition(ABC):
     is_derived = False  # only autograd calls such a kernel
     is_derived_backward = False  # a call may then leave any of the outputs out
     donatable: Sequence[str] = ()  # the inputs of a derived backward that only the training forward has seen
+    same_gradients: Mapping[str, str] = MappingProxyType(
+        {}
+    )  # that it does not compute, each with the one that it equals
     size_names: list[str]
     batch_invariant: bool
     pins: Mapping[str, Any]  # the knobs that the user has fixed

@@ -1,5 +1,8 @@
 """Derived gradients through each way of calling a kernel."""
 
+import itertools
+import zlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from fusecache import CallError
 
 from ..support import DEVICE
-from .support import derived, drawn, gradients
+from .support import derived, drawn, gradients, in_pytorch
 
 INPUTS = ["x: f32[..., h]", "w: f32[n, h]", "gain: f32[n]"]
 VALUES = [drawn(one, {}) for one in ("x: f32[2, 3, 16]", "w: f32[8, 16]", "gain: f32[8]")]
@@ -89,6 +92,26 @@ def test_a_gradient_that_is_not_needed_takes_no_launch_and_no_memory(kernels):
     given = {name: one for name, one in (known | {"grad_y": known["y"]}).items() if name in backward.signature.by_name}
     assert len(backward.launches(**given, needs_grad_w=0)) == len(backward.launches(**given)) - 1
     assert [one.shape for one in backward(**given, needs_grad_w=0)] == [(2, 3, 16), (0,), (8,)]
+
+
+@pytest.mark.parametrize(
+    ("compute", "same"),
+    [
+        ("y = (a + b).sin()", {"grad_b": "grad_a"}),
+        ("y = a + b.sin()", {"grad_a": "grad_y"}),
+        ("y = a + b", {"grad_a": "grad_y", "grad_b": "grad_y"}),
+        ("y = a + b.T", {"grad_a": "grad_y"}),
+    ],
+)
+def test_a_gradient_that_equals_another_is_not_written_again(compute, same):
+    inputs = ["a: f32[n, n]", "b: f32[n, n]"]
+    kernels, values = derived(inputs, ["y: f32[n, n]"], compute), [drawn(one, {"n": 5}) for one in inputs]
+    assert kernels.k_train_backward.signature.same_gradients == same
+    assert len(kernels.k_train_backward.signature.outputs) == 1
+    op = kernels.register_torch_ops(f"same{zlib.crc32(compute.encode())}", only="k").k
+    for function, frozen in itertools.product((kernels.k, op), [(), (0,), (1,)]):
+        expected = gradients(in_pytorch(inputs, compute, {}), values, "cpu", frozen)
+        assert_close(gradients(function, values, frozen=frozen), expected, atol=1e-5, rtol=0)
 
 
 def test_a_second_derivative_is_refused(kernels):

@@ -66,6 +66,7 @@ def describe(spec: KernelDefinition, cases: Sequence[CasePlan], digest_of: Calla
         "backward": spec.backward or "",
         **({"training": spec.training} if spec.training else {}),
         **({"derived": True} if spec.is_derived else {}),
+        **({"same_gradients": dict(spec.same_gradients)} if spec.same_gradients else {}),
         **({"foreach": True} if spec.foreach else {}),
         "cases": described,
         "images": [digest for digest, _ in functions],

@@ -12,7 +12,7 @@ from fusecache.core.formula import LEADING
 from fusecache.core.gradients import DONATES, GRADIENT
 from fusecache.ir.definition import Case, Declaration, KernelDefinition
 from fusecache.ir.expr import Shape
-from fusecache.ir.graph import Buffer, Node
+from fusecache.ir.graph import Buffer, Input, Node
 from fusecache.ir.printer import bracketed
 from fusecache.ir.program import Program
 from fusecache.ir.verify import verify
@@ -88,7 +88,12 @@ def derived_kernels(spec: KernelDefinition, derived: Sequence[Derived]) -> list[
         raise spec.error(
             ("backward",), f"{len(saved)} values to save are over the limit of {limits.ARGUMENTS}", "split it"
         )
-    inputs = _backward_inputs(spec, differentiable[1], saved, backwards)
+    same = _same_gradients(backwards)
+    # A kernel needs an output, though a call may then have no need of the kernel.
+    computed = [one for one in differentiable[0] if one.name not in same] or differentiable[0][:1]
+    kept = {one.name for one in computed}
+    programs = [one._replace(outputs=tuple(w for w in one.outputs if w.buffer.name in kept)) for one in backwards]
+    inputs = _backward_inputs(spec, differentiable[1], saved, programs)
     names = collections.Counter(
         one.name for one in dict.fromkeys((*spec.inputs, *spec.outputs, *inputs, *differentiable[0]))
     )
@@ -97,9 +102,9 @@ def derived_kernels(spec: KernelDefinition, derived: Sequence[Derived]) -> list[
         raise spec.error(
             ("backward",), f"the backward needs the name '{taken[0]}', which this kernel has", "rename that"
         )
-    cases = [_backward_case(spec, case, program, inputs) for case, program in zip(spec.cases, backwards)]
-    backward = DerivedKernel(spec, BACKWARD, inputs, differentiable[0], [], cases)
-    backward.donatable = [one.name for one in saved]
+    cases = [_backward_case(spec, case, program, inputs) for case, program in zip(spec.cases, programs)]
+    backward = DerivedKernel(spec, BACKWARD, inputs, computed, [], cases)
+    backward.donatable, backward.same_gradients = [one.name for one in saved], same
     cases = [case._replace(program=_in_order(program, saved)) for case, program in zip(spec.cases, forwards)]
     return [DerivedKernel(spec, FORWARD, spec.inputs, spec.outputs, saved, cases), backward] if saved else [backward]
 
@@ -110,6 +115,19 @@ def _gradients_of(spec: KernelDefinition, arguments: Sequence[Declaration]) -> l
         for one in arguments
         if one.kind == "tensor" and any(map(has_gradient, spec.types.get(one.dtype) or [DTYPES[one.dtype]]))
     ]
+
+
+def _same_gradients(backwards: Sequence[Program]) -> dict[str, str]:
+    """The gradients that equal a seed or an earlier gradient in every case, as those of a sum's terms do."""
+    sources = collections.defaultdict[str, set[str]](set)
+    for program in backwards:
+        firsts: dict[object, str] = {}
+        for buffer, value, *_ in program.outputs:
+            layout, name = buffer._replace(name=""), buffer.name
+            if isinstance(value, Input) and value.buffer._replace(name="") == layout:
+                name = value.buffer.name  # a seed, since every gradient depends on one
+            sources[buffer.name].add(firsts.setdefault((value, layout), name))
+    return {name: min(own) for name, own in sources.items() if len(own) == 1 and name not in own}
 
 
 class _Slots:

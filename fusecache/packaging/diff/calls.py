@@ -39,8 +39,8 @@ class Interface:
             *(description.get(key) or None for key in ("types", "inputs", "outputs", "saved")),
             self.cases,
         ]
-        gradients = bundle.description(signature.backward, arch)["outputs"] if signature.backward else []
-        names = {gradient["name"] for gradient in gradients}
+        backward = bundle.description(signature.backward, arch) if signature.backward else {}
+        names = {*(gradient["name"] for gradient in backward.get("outputs", ())), *backward.get("same_gradients", ())}
         self.differentiable = {argument.name for argument in signature.inputs if GRADIENT + argument.name in names}
 
 

@@ -102,6 +102,8 @@ class Signature:
         self.backward = str(description.get("backward", ""))
         self.training = str(description.get("training", ""))  # the kernel that autograd runs in this one's place
         self.has_foreach, self.is_derived = bool(description.get("foreach")), bool(description.get("derived"))
+        # Of a derived backward: the gradients that it leaves out, each with the input or output that it equals.
+        self.same_gradients: dict[str, str] = dict(description.get("same_gradients", {}))
         unused = {name for case in description.get("cases", ()) for name in case.get("unused", ())}
         self.sometimes_unused = {argument.slot for argument in self.arguments if argument.name in unused}
         self.workspace_slot = len(declared)

@@ -88,7 +88,8 @@ def _refuse_without_gradients(kernel: Kernel, wanting: Sequence[Argument]) -> No
         raise CallError("a derived gradient has no gradient of its own, which create_graph=True asks for")
     if not signature.backward:
         raise CallError(f"{subject}, and this kernel's spec has no `backward`: add one, {_WAY_OUT}")
-    gradients = {output.name for output in kernel.sibling(signature.backward).signature.outputs}
+    backward = kernel.sibling(signature.backward).signature
+    gradients = {*(output.name for output in backward.outputs), *backward.same_gradients}
     for argument in wanting:
         if GRADIENT + argument.name not in gradients:
             raise CallError(
@@ -211,8 +212,15 @@ def _backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         elif gradient is not None:
             message = f"a gradient came for '{output.name}', and {backward.__name__} takes no '{GRADIENT}{output.name}'"
             raise kernel.named(CallError(message))
-    wanted = list(zip(signature.inputs, ctx.needs_input_grad[1:]))
-    known |= {NEEDS + GRADIENT + argument.name: int(is_wanted) for argument, is_wanted in wanted}
+    same, names = backward.signature.same_gradients, [GRADIENT + argument.name for argument in signature.inputs]
+    wanted = [same.get(name, name) if is_wanted else None for name, is_wanted in zip(names, ctx.needs_input_grad[1:])]
+    if any(output.name in wanted for output in backward.signature.outputs):
+        known |= _gradients(ctx, backward, known | {NEEDS + name: int(name in wanted) for name in names})
+    return None, *(name and known[name] for name in wanted)
+
+
+def _gradients(ctx: Any, backward: Kernel, known: dict[str, Any]) -> dict[str, Any]:
+    torch = sys.modules["torch"]
     if backward.signature.is_derived:
         # An op has promised PyTorch that it writes no input.
         is_last_use = not (ctx.is_transformed or torch._C._autograd._get_current_graph_task_keep_graph())
@@ -223,8 +231,7 @@ def _backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         returned = _function_class(torch, True).apply(_Call(backward, ctx.options, ctx.run), *inputs)
     else:
         returned = ctx.run(backward, inputs, ctx.options)
-    results = dict(zip((output.name for output in backward.signature.outputs), returned))
-    return None, *(results[GRADIENT + argument.name] if is_wanted else None for argument, is_wanted in wanted)
+    return dict(zip((output.name for output in backward.signature.outputs), returned))
 
 
 def _value(argument: Argument, known: Mapping[str, Any]) -> Any:

@@ -74,7 +74,9 @@ def difference(forward: KernelSpec, case: Case, backward: KernelDefinition, valu
     else:
         other = backward.cases[forward.cases.index(case)]
         gradients = derived_gradients(forward, forward.cases.index(case), known)
-    for buffer in (write.buffer for write in other.program.outputs):
+    same = (one._replace(name=GRADIENT + one.name) for one in case.program.inputs)
+    buffers = [write.buffer for write in other.program.outputs]
+    for buffer in buffers + [one for one in same if one.name in backward.same_gradients]:
         if (name := buffer.name.removeprefix(GRADIENT)) not in floats:
             continue
         theirs = torch.zeros_like(values[name]) if values[name].grad is None else values[name].grad
@@ -101,7 +103,8 @@ def derived_gradients(spec: KernelSpec, case: int, values: Mapping[str, Any]) ->
     for kernel in spec.derived if spec.training else [spec, *spec.derived]:
         found = evaluate(kernel.cases[case].program.rewritten(exact), known, "cpu")
         known |= (results := {name: result.value for name, result in found.items()})
-    return results
+    same = spec.derived[-1].same_gradients
+    return results | {name: known[source] for name, source in same.items() if source in known}
 
 
 def _backward_call(forward: Case, backward: KernelSpec, known: Mapping[str, Any]) -> tuple[Case, dict[str, Any]]:
