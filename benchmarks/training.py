@@ -106,7 +106,7 @@ def main() -> None:
     options, specs = parser.parse_args(), {spec.name: spec for spec in load_specs(SPECS)}
     names = options.names or [*specs, "adamw"]
     with tempfile.TemporaryDirectory() as folder, sdpa_kernel(_CUDNN_FIRST, set_priority=True):
-        paths, only = [ROOT / "specs", SPECS, ROOT / "examples/optimizers.toml"], names.copy()
+        paths, only = [ROOT / "specs", SPECS], names.copy()
         only += [name.removeprefix(_TWIN) for name in names if name.startswith(_TWIN)]
         kernels = fusecache.load(fusecache.build(paths, "native", Path(folder, "training.fcb"), only=only))
         for name in names:

@@ -1,6 +1,6 @@
 """Trains the transformer of transformer.toml on a text's bytes, beside the same model in plain PyTorch.
 
-fusecache build examples/transformer.toml examples/optimizers.toml --arch native -o train.fcb
+fusecache build examples/transformer.toml specs/optimizers.toml --arch native -o train.fcb
 python examples/train.py train.fcb README.md
 """
 

@@ -82,9 +82,8 @@ class KernelDefinition(ABC):
     is_derived = False  # only autograd calls such a kernel
     is_derived_backward = False  # a call may then leave any of the outputs out
     donatable: Sequence[str] = ()  # the inputs of a derived backward that only the training forward has seen
-    same_gradients: Mapping[str, str] = MappingProxyType(
-        {}
-    )  # that it does not compute, each with the one that it equals
+    # The gradients that it does not compute, each with the one that it equals.
+    same_gradients: Mapping[str, str] = MappingProxyType({})
     size_names: list[str]
     batch_invariant: bool
     pins: Mapping[str, Any]  # the knobs that the user has fixed

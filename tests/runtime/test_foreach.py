@@ -97,7 +97,7 @@ def test_a_bad_item_is_named_and_nothing_is_written(axpy):
 
 
 def test_clipping_and_adamw_are_pytorchs():
-    text = (ROOT / "examples/optimizers.toml").read_text()
+    text = (ROOT / "specs/optimizers.toml").read_text()
     adamw, square, clip = (library_of(text, name)[name] for name in ("adamw", "squared_norm", "clip_by_global_norm"))
     ours = tensors()
     theirs = [one.requires_grad_() for one in copy.deepcopy(ours)]
