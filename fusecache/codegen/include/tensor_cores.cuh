@@ -214,8 +214,9 @@ FC_FUNCTION void fence_operand(i32& value) { asm volatile("" : "+r"(value) :: "m
 FC_FUNCTION void fence_operand(u32& value) { asm volatile("" : "+r"(value) :: "memory"); }
 
 // The matrix descriptor of a wgmma operand: lines of 128 swizzled bytes, in groups of 8, and transposed in panels of 64.
-FC_FUNCTION u64 smem_descriptor(u32 address, u32 panel_bytes = 8192) {
-  return u64(1) << 62 | u64(1024 >> 4) << 32 | (panel_bytes >> 4) << 16 | (address & 0x3ffff) >> 4;
+// An `offset` that is known when compiling costs one addition. As part of `address` it would cost four instructions.
+FC_FUNCTION u64 smem_descriptor(u32 address, u32 offset, u32 panel_bytes = 8192) {
+  return u64(1) << 62 | u64(1024 >> 4) << 32 | ((panel_bytes >> 4) << 16 | (address & 0x3ffff) >> 4) + (offset >> 4);
 }
 
 // The first so many accumulators: as operands of an `asm`, and by their numbers in its text.
@@ -257,7 +258,7 @@ FC_FUNCTION u64 smem_descriptor(u32 address, u32 panel_bytes = 8192) {
   asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " adds_at ", 0;\n\t"                                              \
                "wgmma.mma_async.sync.aligned.m64n" #columns types " {" FC_TEXT_##count "}, " descriptors ", adds" more "; }" \
                : FC_ACC_##count(as)                                                                                    \
-               : "l"(smem_descriptor(left)), "l"(smem_descriptor(right)), "r"(u32(adds)), "n"(int(LeftTransposed)), "n"(int(RightTransposed)))
+               : "l"(smem_descriptor(left, left_offset)), "l"(smem_descriptor(right, right_offset)), "r"(u32(adds)), "n"(int(LeftTransposed)), "n"(int(RightTransposed)))
 #define FC_WGMMA(transposes, columns, ...)                                                                                        \
   if constexpr (Columns != columns) {}                                                                                            \
   else if constexpr (is<Left, bf16>) FC_WGMMA_OF("k16.f32.bf16.bf16", "+f", ", 1, 1, " transposes, columns, __VA_ARGS__);         \
@@ -270,7 +271,7 @@ FC_FUNCTION u64 smem_descriptor(u32 address, u32 panel_bytes = 8192) {
 
 // Starts a warpgroup's product of 64 lines and `Columns` lines in shared memory, over 32 bytes of each.
 template <class Left, class Right, bool LeftTransposed, bool RightTransposed, int Columns, class Sum>
-FC_FUNCTION void wgmma(Sum* acc, u32 left, u32 right, bool adds) {
+FC_FUNCTION void wgmma(Sum* acc, u32 left, u32 right, bool adds, u32 left_offset = 0, u32 right_offset = 0) {
   static_assert(Columns % 16 == 0 && Columns >= 32 && Columns <= 256);
   FC_WGMMA("%19, %20", 32, 16, "%16, %17", "%18");
   FC_WGMMA("%27, %28", 48, 24, "%24, %25", "%26");
@@ -291,7 +292,7 @@ FC_FUNCTION void wgmma(Sum* acc, u32 left, u32 right, bool adds) {
 
 #define FC_WGMMA_FROM_REGISTERS_OF(type, columns, count, operands)                                                              \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" FC_TEXT_##count "}, " operands ", 1, 1, 1, 1;" \
-               : FC_ACC_##count("+f") : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(smem_descriptor(right, PanelBytes)))
+               : FC_ACC_##count("+f") : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(smem_descriptor(right, offset, PanelBytes)))
 #define FC_WGMMA_FROM_REGISTERS(columns, ...)                                              \
   if constexpr (Columns != columns) {}                                                     \
   else if constexpr (is<T, bf16>) FC_WGMMA_FROM_REGISTERS_OF("bf16", columns, __VA_ARGS__); \
@@ -299,7 +300,7 @@ FC_FUNCTION void wgmma(Sum* acc, u32 left, u32 right, bool adds) {
 
 // Starts adding the product of 64 x 16 in registers, laid out as for `mma_sync`, and a transposed operand of 16 lines.
 template <class T, int Columns, int PanelBytes>
-FC_FUNCTION void wgmma_from_registers(f32* acc, const u32* left, u32 right) {
+FC_FUNCTION void wgmma_from_registers(f32* acc, const u32* left, u32 right, u32 offset) {
   static_assert(Columns == 80 || (Columns % 32 == 0 && Columns != 224));
   FC_WGMMA_FROM_REGISTERS(32, 16, "{%16, %17, %18, %19}, %20");
   FC_WGMMA_FROM_REGISTERS(64, 32, "{%32, %33, %34, %35}, %36");

@@ -54,19 +54,7 @@ struct MmaAttention {
   }
 
   FC_FUNCTION void add_values(f32 (&sums)[Width / 2], const f32 (&weights)[kKeys / 2]) const {
-    u32 words[kKeys / 4];
-    pack_weights<T>(words, weights);
-#pragma unroll
-    for (int key = 0; key < kKeys; key += 16) {
-      const u32 left[] = {words[key / 4], words[key / 4 + 1], words[key / 4 + 2], words[key / 4 + 3]};
-#pragma unroll
-      for (int column = 0; column < Width; column += 16) {
-        u32 values[4];
-        load_square<true>(values, present_lines(kKeyPanels + column / 64), warp_key() + key, column);
-        mma_sync<T>(sums + column / 2, left, values[0], values[1]);
-        mma_sync<T>(sums + column / 2 + 4, left, values[2], values[3]);
-      }
-    }
+    add_weighted_lines<T>(sums, weights, warp_key(), [&](int panel) { return present_lines(kKeyPanels + panel); });
   }
 
   // Of the low halves of two words, which are f16.

@@ -28,7 +28,7 @@ FC_FUNCTION void attend_row(const Tiles& all_tiles, I width, Score score, Value 
 #pragma unroll 1
     for (KeyTile<I> tile; (tile = tiles.next()).exists;) {
       const F own = tile.first + lane < tiles.keys ? score(tile.first + lane) : lowest<F>();
-      u32 seen = ballot(own != lowest<F>());
+      const u32 seen = ballot(own != lowest<F>());
       if (!seen) continue;
       Max<F> high;
       high.add(maximum(own, top));
@@ -36,14 +36,7 @@ FC_FUNCTION void attend_row(const Tiles& all_tiles, I width, Score score, Value 
       const F rescale = exp_of_negative(top - high.value), weight = exp_of_negative(own - high.value);
       top = high.value, total.value = total.value * rescale + weight;
       F part[kColumns] = {};
-#pragma unroll 1
-      for (; seen; seen &= seen - 1) {
-        const int key = lowest_one(seen);
-        const F theirs = word_by_word(weight, [=](u32 word) { return word_from_lane(word, key); });
-#pragma unroll
-        for (int i = 0; i < kColumns; ++i)
-          if (left + 32 * i + lane < width) part[i] += theirs * value(tile.first + key, left + 32 * i + lane);
-      }
+      add_lines(part, seen, weight, tile.first, left + lane, width, value);
 #pragma unroll
       for (int i = 0; i < kColumns; ++i) sums[i] = sums[i] * rescale + part[i];
     }

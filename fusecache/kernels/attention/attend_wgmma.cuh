@@ -19,14 +19,14 @@ struct WgmmaAttention {
 
   const u32 memory = tile_memory();
   const int warp = warp_index();
-  Ring<QuerySlots> queries{memory + kEnd + 48};
+  Turns turns{memory + kEnd};
+  Ring<QuerySlots> queries{turns.start + turns.kBytes};
   Ring<Stages> keys{queries.start + queries.kBytes}, values{keys.start + keys.kBytes};
-  u32 turn = 0;
 
   FC_FUNCTION WgmmaAttention() {
     if (threadIdx.x == 0) {
       queries.open(128), keys.open(1 + 128 * Copied), values.open(1 + 128 * Copied);
-      mbarrier_init(turn_of(0), 4), mbarrier_init(turn_of(1), 4);
+      turns.open();
       fence_mbarrier_init();
     }
     barrier();
@@ -37,7 +37,6 @@ struct WgmmaAttention {
   FC_FUNCTION bool is_producer() const { return warp >= 8; }
   FC_FUNCTION bool loads_keys() const { return Copied || warp == 8; }
   FC_FUNCTION static bool is_producer_thread() { return threadIdx.x == 256; }
-  FC_FUNCTION u32 turn_of(int group) const { return memory + kEnd + group * 24; }
   FC_FUNCTION u32 query_lines(int panel) const { return memory + (queries.slot * kKeyPanels + panel) * kQueryPanelBytes; }
   FC_FUNCTION u32 key_lines(int panel) const { return memory + kKeysAt + (keys.slot * kKeyPanels + panel) * kPanelBytes; }
   FC_FUNCTION u32 value_lines(int panel) const { return memory + kValuesAt + (values.slot * kValuePanels + panel) * kPanelBytes; }
@@ -85,8 +84,8 @@ struct WgmmaAttention {
     wgmma_fence();
 #pragma unroll
     for (int depth = 0; depth < Depth; depth += 16) {
-      const u32 along = depth % 64 * 2, own = query_lines(depth / 64) + warpgroup() * 64 * 128;
-      wgmma<T, T, false, false, TileN>(scores, own + along, key_lines(depth / 64) + along, depth > 0);
+      const u32 own = query_lines(0) + warpgroup() * 64 * 128, panel = depth / 64, along = depth % 64 * 2;
+      wgmma<T, T, false, false, TileN>(scores, own, key_lines(0), depth > 0, panel * kQueryPanelBytes + along, panel * kPanelBytes + along);
     }
     wgmma_commit_group();
   }
@@ -96,7 +95,7 @@ struct WgmmaAttention {
     fence_operands(sums), fence_operands(weights);
     wgmma_fence();
 #pragma unroll
-    for (int key = 0; key < TileN; key += 16) wgmma_from_registers<T, Width, kPanelBytes>(sums, weights + key / 4, value_lines(0) + key * 128);
+    for (int key = 0; key < TileN; key += 16) wgmma_from_registers<T, Width, kPanelBytes>(sums, weights + key / 4, value_lines(0), key * 128);
     wgmma_commit_group();
   }
 
@@ -124,11 +123,10 @@ struct WgmmaAttention {
     pack_weights<T>(weights, scores);
 #pragma unroll 1
     while (goes_on) {
-      mbarrier_wait(turn_of(warpgroup()), turn ^ !warpgroup());
+      turns.await(warpgroup());
       start_scores(scores);
       start_sums(sums, weights);
-      if (threadIdx.x % 32 == 0) mbarrier_arrive(turn_of(!warpgroup()));
-      turn ^= 1;
+      turns.pass(warpgroup());
       wgmma_wait_group<1>();
       goes_on = weigh();
       wgmma_wait_group<0>();

@@ -19,6 +19,15 @@ FC_FUNCTION Work work_of(u32 number, u32 batches, u32 down, u32 together) {
   return {i32(first + rest - step * own), i32(((batches - 1) / together - group) % 2 ? step : down - 1 - step)};
 }
 
+// 0, or NaN if any of them is a NaN or an infinity.
+template <int Count>
+FC_FUNCTION f32 times_zero(const f32 (&numbers)[Count]) {
+  f32 zero = 0;
+#pragma unroll
+  for (int i = 0; i < Count; ++i) zero += numbers[i] * 0;
+  return zero;
+}
+
 // A softmax over scores times `scale`, tile by tile. `Folded` saves an instruction for each score, by folding the scale
 // and the shift into one multiply-add. That loses digits on huge scores, which an additive mask can make.
 template <bool Folded>
@@ -68,7 +77,6 @@ struct Softmax {
   // Divides the sums. False if `attend_row` must do the warp's rows again, as where a hidden NaN met a weight of 0.
   template <int Count>
   FC_FUNCTION bool finish(f32 (&sums)[Count], Logsumexp<f32> (&logsumexp)[2]) {
-    f32 zero = 0;
     bool is_sound = factor > 0 && factor < highest<f32>();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -76,13 +84,10 @@ struct Softmax {
       for (int distance = 1; distance < 4; distance *= 2) total[half] += as_f32(shuffle(bits_of(total[half]), distance));
       rescale[half] = total[half] == 0 ? 0 : reciprocal_approx(total[half]);
       logsumexp[half] = Logsumexp<f32>::of(top[half] * (Folded ? kLn2 : 1), total[half]);
-      zero += total[half] * 0;
       is_sound &= !Folded || top[half] == lowest<f32>() || fabsf(top[half]) < 0x1p16f;
     }
     rescale_sums(sums);
-#pragma unroll
-    for (int i = 0; i < Count; ++i) zero += sums[i] * 0;
-    return !ballot(!is_sound || zero != 0);
+    return !ballot(!is_sound || times_zero(total) + times_zero(sums) != 0);
   }
 };
 
@@ -96,6 +101,24 @@ FC_FUNCTION void pack_weights(u32 (&words)[Count / 2], const f32 (&weights)[Coun
 template <bool Transposed>
 FC_FUNCTION void load_square(u32 (&words)[4], u32 panel, int line, int column) {
   ldmatrix<Transposed>(words, panel + swizzled(line + threadIdx.x % 16, column % 64 + threadIdx.x / 16 % 2 * 8));
+}
+
+// Adds the product of a warp's 16 rows of `weights` and the lines from `first` on. `panel` gives each 64 columns' place.
+template <class T, int Count, int Weights, class Panel>
+FC_FUNCTION void add_weighted_lines(f32 (&sums)[Count], const f32 (&weights)[Weights], int first, Panel panel) {
+  u32 words[Weights / 2];
+  pack_weights<T>(words, weights);
+#pragma unroll
+  for (int key = 0; key < 2 * Weights; key += 16) {
+    const u32 left[] = {words[key / 4], words[key / 4 + 1], words[key / 4 + 2], words[key / 4 + 3]};
+#pragma unroll
+    for (int column = 0; column < 2 * Count; column += 16) {
+      u32 lines[4];
+      load_square<true>(lines, panel(column / 64), first + key, column);
+      mma_sync<T>(sums + column / 2, left, lines[0], lines[1]);
+      mma_sync<T>(sums + column / 2 + 4, left, lines[2], lines[3]);
+    }
+  }
 }
 
 }  // namespace fc

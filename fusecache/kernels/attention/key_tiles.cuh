@@ -50,6 +50,20 @@ struct KeyTiles {
   }
 };
 
+// Each lane has the `weight` of one key. For the keys of the lanes in `seen`, it adds that times their lines to `sums`,
+// which has every 32nd column from `column` on.
+template <class F, int Columns, class I, class Line>
+FC_FUNCTION void add_lines(F (&sums)[Columns], u32 seen, F weight, I first_key, I column, I width, Line line) {
+#pragma unroll 1
+  for (; seen; seen &= seen - 1) {
+    const int key = lowest_one(seen);
+    const F theirs = word_by_word(weight, [=](u32 word) { return word_from_lane(word, key); });
+#pragma unroll
+    for (int i = 0; i < Columns; ++i)
+      if (column + 32 * i < width) sums[i] += theirs * line(first_key + key, column + 32 * i);
+  }
+}
+
 template <int Size, int Chunk, bool Scans, class I, class Sight>
 FC_FUNCTION KeyTiles<Size, Chunk, Scans, I, Sight> key_tiles(Sight sight, I keys, I part, I parts) { return {sight, keys, part, parts}; }
 

@@ -24,7 +24,7 @@ from .raw_cache import raw_cache, write_widen
 from .scores import write_modify
 from .tiles import TileSchedule, TileScheduler
 
-_LEAST_SHARED_BYTES = 98 << 10  # which every such chip gives a block
+_LEAST_SHARED_BYTES = 98 << 10  # every such chip gives a block 99 KB, of which this leaves 1 for static memory
 _ALIGNMENT_BYTES = 1 << 10
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -140,6 +140,30 @@ class TileScheduler(AttentionScheduler[T]):
         with scope.block(f"for (i32 wave = 0; {number} < {count}; ++wave)", pragma="unroll 1") as tile:
             yield tile, self.open_tile(tile, schedule, number)
 
+    @contextmanager
+    def warpgroups(
+        self, scope: Scope, schedule: T, block: ThreadBlock
+    ) -> Iterator[tuple[Scope, tuple[str, str], Scope]]:
+        """On Hopper, once `pipe` is declared: the producer's loop over tiles, its rows, and the consumers' loop."""
+        scope.context.fewest_blocks = 1  # or registers cannot pass between warps
+        if schedule.pdl:
+            scope.emit("fc::grid_dependency_sync();")
+        # The inner block is added first, and both after what they leave to this scope.
+        with scope.block("else") as consumer, scope.block("if (pipe.is_producer())") as producer:
+            producer.emit("pipe.start_producer();")
+            consumer.emit("pipe.start_consumer();")
+            with (
+                self.each_tile(producer, schedule, block) as produced,
+                self.each_tile(consumer, schedule, block) as own,
+            ):
+                yield *produced, own[0]
+            producer.emit("fc::cp_async_wait_all();")
+
+    def rows_again(self, scope: Scope, top: str, rows: str) -> AbstractContextManager[Scope]:
+        """A loop over the warp's 16 rows, for the general code."""
+        loop = f"for (i32 m = {top}; m < fc::minimum<i32>({top} + 16, {rows}); ++m)"
+        return scope.block(loop, scope.child({variable_of(self.axes.row): "m"}), "unroll 1")
+
     def value_filler(self, scope: Scope, schedule: T, threads: int, tiles: str, tile: str, side: int = 1) -> Filler:
         """It puts zeros for the keys that no row sees, whose values may be NaN. Side 0 is the keys themselves."""
         filler = Filler(scope, self.staged(schedule)[side], f"{tile}.first", schedule.tile_n, threads)
@@ -148,12 +172,11 @@ class TileScheduler(AttentionScheduler[T]):
 
     def write_results(self, scope: Scope, schedule: T, top: str) -> None:
         """From `acc` and `softmax`, for the 16 rows from `top` on."""
-        rows, row = scope.context.size(self.rows, "rows"), variable_of(self.axes.row)
+        rows = scope.context.size(self.rows, "rows")
         scope.emit("fc::Logsumexp<f32> logsumexp[2];")
         with scope.block("else") as again, scope.block("if (softmax.finish(acc[0], logsumexp))") as sound:
             self._write_epilogue(sound, schedule, top, rows)
-            loop = f"for (i32 m = {top}; m < fc::minimum<i32>({top} + 16, {rows}); ++m)"
-            with again.block(loop, again.child({row: "m"}), "unroll 1") as one:
+            with self.rows_again(again, top, rows) as one:
                 write_row(one, self)
 
     def _write_epilogue(self, scope: Scope, schedule: T, top: str, rows: str) -> None:

@@ -39,13 +39,29 @@ struct Ring {
   }
 };
 
-  // Blocks are persistent. They take each wave in the order opposite to the last, which evens out a steady rise in cost.
-  FC_FUNCTION i32 number_in(i32 wave, i32 block, i32 blocks) { return wave * blocks + (wave % 2 ? blocks - 1 - block : block); }
+// The two consumer warpgroups take turns on the tensor cores, and the first begins.
+struct Turns {
+  static constexpr int kBytes = 48;
+  const u32 start;
+  u32 phase = 0;
 
-  template <class Word, int Count>
-  FC_FUNCTION void fence_operands(Word (&words)[Count]) {
-#pragma unroll
-    for (int i = 0; i < Count; ++i) fence_operand(words[i]);
+  FC_FUNCTION u32 of(int warpgroup) const { return start + warpgroup * 24; }
+  FC_FUNCTION void open() const { mbarrier_init(of(0), 4), mbarrier_init(of(1), 4); }
+  FC_FUNCTION void await(int warpgroup) const { mbarrier_wait(of(warpgroup), phase ^ !warpgroup); }
+
+  FC_FUNCTION void pass(int warpgroup) {
+    if (threadIdx.x % 32 == 0) mbarrier_arrive(of(!warpgroup));
+    phase ^= 1;
   }
+};
+
+// Blocks are persistent. They take each wave in the order opposite to the last, which evens out a steady rise in cost.
+FC_FUNCTION i32 number_in(i32 wave, i32 block, i32 blocks) { return wave * blocks + (wave % 2 ? blocks - 1 - block : block); }
+
+template <class Word, int Count>
+FC_FUNCTION void fence_operands(Word (&words)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) fence_operand(words[i]);
+}
 
 }  // namespace fc

@@ -81,21 +81,12 @@ class WgmmaScheduler(TileScheduler[WgmmaSchedule]):
         return Launch.of(3 * _WARPGROUP)._replace(shared_bytes=lift(shared_bytes))
 
     def emit(self, scope: Scope, nest: Nest, schedule: WgmmaSchedule, block: ThreadBlock) -> Expr:
-        scope.context.fewest_blocks = 1  # or registers cannot pass between warps
         slots, stages = self._slots(schedule)
         shape = (self.operands[0].dtype, *self.padded(schedule), schedule.tile_n, stages, slots, self._copies)
         scope.emit(f"fc::WgmmaAttention<{', '.join(map(str, shape)).lower()}> pipe;")
-        if schedule.pdl:
-            scope.emit("fc::grid_dependency_sync();")
-        # The inner block is added first, and both after what they leave to this scope.
-        with scope.block("else") as consumer, scope.block("if (pipe.is_producer())") as producer:
-            producer.emit("pipe.start_producer();")
-            with self.each_tile(producer, schedule, block) as (tile, rows):
-                self._produce(tile, schedule, rows)
-            producer.emit("fc::cp_async_wait_all();")
-            consumer.emit("pipe.start_consumer();")
-            with self.each_tile(consumer, schedule, block) as (tile, _):
-                self._consume(tile, schedule)
+        with self.warpgroups(scope, schedule, block) as (producer, rows, consumer):
+            self._produce(producer, schedule, rows)
+            self._consume(consumer, schedule)
         return self.blocks(schedule)
 
     def _produce(self, scope: Scope, schedule: WgmmaSchedule, rows: tuple[str, str]) -> None:

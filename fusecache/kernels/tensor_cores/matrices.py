@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusecache.codegen.context import Context, settled
 from fusecache.codegen.elements import VECTOR_BYTES
 from fusecache.codegen.layout import Layout
 from fusecache.core.formula import Formula
-from fusecache.ir.expr import ONE, ZERO, Expr, lift, magnitude, recombine
+from fusecache.ir.expr import ONE, ZERO, Expr, IntLike, lift, magnitude, recombine
 from fusecache.ir.graph import Buffer
 from fusecache.lower.matrices import strides_along
 from fusecache.lower.values import Load, Store, extent_of
@@ -39,11 +40,12 @@ class Matrix(NamedTuple):
         """Where the first two coordinates are 0."""
         return sum((dim.coordinate * dim.stride for dim in self.dims[2:]), self.start)
 
-    def tensor_map(self, context: Context, box: tuple[int, Expr]) -> str:
+    def tensor_map(self, context: Context, box: Sequence[IntLike]) -> str:
+        """The box has one element along the dims that `box` leaves out."""
         size = self.access.buffer.dtype.size
         sizes = tuple(dim.extent.formula() for dim in self.dims)
         strides = tuple((dim.stride * size).formula() for dim in self.dims[1:])
-        whole_box = (box[0], box[1].formula(), *[1] * (len(sizes) - 2))
+        whole_box = (*(lift(side).formula() for side in box), *[1] * (len(sizes) - len(box)))
         return context.tensor_map(self.access.buffer, (self.start * size).formula(), sizes, strides, whole_box)
 
 

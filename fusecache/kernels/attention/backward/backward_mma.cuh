@@ -28,23 +28,11 @@ struct MmaBackward : Shape {
 
   template <int Count>
   FC_FUNCTION void add(f32 (&sums)[Count], const f32 (&factors)[kKeys / 2], int stage, int panel) const {
-    u32 words[kKeys / 4];
-    pack_weights<T>(words, factors);
-#pragma unroll
-    for (int key = 0; key < kKeys; key += 16) {
-      const u32 left[] = {words[key / 4], words[key / 4 + 1], words[key / 4 + 2], words[key / 4 + 3]};
-#pragma unroll
-      for (int column = 0; column < 2 * Count; column += 16) {
-        u32 walked[4];
-        load_square<true>(walked, this->key_lines(stage, panel + column / 64), key, column);
-        mma_sync<T>(sums + column / 2, left, walked[0], walked[1]);
-        mma_sync<T>(sums + column / 2 + 4, left, walked[2], walked[3]);
-      }
-    }
+    add_weighted_lines<T>(sums, factors, 0, [&](int own) { return this->key_lines(stage, panel + own); });
   }
 
-  template <class Tiles, class Fill, class Early, class Late>
-  FC_FUNCTION void run(typename Shape::Sums& sums, Tiles& tiles, Fill fill, Early early, Late late) const {
+  template <class Tiles, class Fill, class Weigh, class MakeFactors>
+  FC_FUNCTION void run(typename Shape::Sums& sums, Tiles& tiles, Fill fill, Weigh weigh, MakeFactors make_factors) const {
     KeyTile<i32> tile;
     int stage = 0;
 #pragma unroll 1
@@ -56,9 +44,9 @@ struct MmaBackward : Shape {
       if (tile.exists) {
         f32 scores[2][kKeys / 2] = {};
         multiply<Shape::kDepth>(scores[0], stage, 0);
-        early(scores, tile.first, this->by_key(stage));
+        weigh(scores, tile.first, this->by_key(stage));
         if constexpr (Shape::kSecondScores) multiply<Shape::kWidth>(scores[1], stage, Shape::kSecond);
-        late(scores, tile.first, this->by_key(stage), tile.is_partial);
+        make_factors(scores, tile.first, this->by_key(stage), tile.is_partial);
         if constexpr (Shape::kFirstSums) add(sums.first[0], scores[1], stage, 0);
         if constexpr (Shape::kSecondSums) add(sums.second[0], scores[0], stage, Shape::kSecond);
       }

@@ -18,14 +18,7 @@ FC_FUNCTION void sum_row(const Tiles& all_tiles, I width, Factor factor, Walked 
     for (KeyTile<I> tile; (tile = tiles.next()).exists;) {
       const F own = tile.first + lane < tiles.keys ? factor(tile.first + lane) : 0;
       F part[kColumns] = {};
-#pragma unroll 1
-      for (u32 seen = ballot(own != 0); seen; seen &= seen - 1) {
-        const int key = lowest_one(seen);
-        const F theirs = word_by_word(own, [=](u32 word) { return word_from_lane(word, key); });
-#pragma unroll
-        for (int i = 0; i < kColumns; ++i)
-          if (left + 32 * i + lane < width) part[i] += theirs * walked(tile.first + key, left + 32 * i + lane);
-      }
+      add_lines(part, ballot(own != 0), own, tile.first, left + lane, width, walked);
 #pragma unroll
       for (int i = 0; i < kColumns; ++i) sums[i] += part[i];
       // After an overflow in f16 every row comes here, and must not take long.

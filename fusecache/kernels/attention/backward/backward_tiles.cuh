@@ -23,13 +23,4 @@ struct BackwardShape {
   FC_FUNCTION u32 by_key(int stage) const { return key_lines(Stages, 0) + stage * ByKey * TileN * 4; }
 };
 
-// In any lane of the warp. An infinity counts too.
-template <int Count>
-FC_FUNCTION bool has_nan(const f32 (&sums)[Count]) {
-  f32 zero = 0;
-#pragma unroll
-  for (int i = 0; i < Count; ++i) zero += sums[i] * 0;
-  return ballot(zero != 0);
-}
-
 }  // namespace fc

@@ -31,7 +31,7 @@ class Factors:
         shared = filter(is_shared, postorder(self._roots, is_shared))
         return [one for one in shared if any(self._key in load.axes for load in one.reached(Load))][:_MOST_BY_KEY]
 
-    def _early(self) -> Value | None:
+    def _weight(self) -> Value | None:
         """All that the factors take from the first product, if that is one value, as the softmax's weight is."""
 
         def needs_no_second(value: Value) -> bool:
@@ -53,23 +53,23 @@ class Factors:
             scope.emit(f"fc::write_word({address}, fc::bits_of({value}));", f"threadIdx.x % 128 < {self._keys}")
 
     def write(self, scope: Scope, top: str) -> None:
-        """Declares `early` and `late`, for the 16 rows from `top` on. `early` runs beside the second product."""
-        context, early = scope.context, self._early()
+        """Declares `weigh`, which runs beside the second product, and `make_factors`, for 16 rows from `top` on."""
+        context, weight = scope.context, self._weight()
         context.analyse(self._roots)
         last = context.size(extent_of(self._axes.row) - 1, "last_row")
         places = (f"fc::minimum<i32>({top} + {down} + threadIdx.x % 32 / 4, {last})" for down in (0, 8))
         rows = [scope.with_axes({variable_of(self._axes.row): scope.declare("i32", "own_m", one)}) for one in places]
         slots: dict[Value, str] = {one: f"scores[{n}]" for n, side in enumerate(self._sides) for one in side.scores}
         arguments = f"f32 (&scores)[2][{self._keys // 2}], i32 first, u32 by_key"
-        with scope.block(f"const auto early = [&]({arguments})", trailer=";") as body:
-            if early and not isinstance(early, Score):
-                with self._each_score(body, rows, [early], slots) as scores:
+        with scope.block(f"const auto weigh = [&]({arguments})", trailer=";") as body:
+            if weight and not isinstance(weight, Score):
+                with self._each_score(body, rows, [weight], slots) as scores:
                     for one, slot in scores:
-                        one.emit(f"scores[0][{slot}] = {one.value(early).text};")
-        with scope.block(f"const auto late = [&]({arguments}, bool is_partial)", trailer=";") as body:
-            self._write_late(body, rows, slots | ({early: "scores[0]"} if early else {}))
+                        one.emit(f"scores[0][{slot}] = {one.value(weight).text};")
+        with scope.block(f"const auto make_factors = [&]({arguments}, bool is_partial)", trailer=";") as body:
+            self._write_factors(body, rows, slots | ({weight: "scores[0]"} if weight else {}))
 
-    def _write_late(self, scope: Scope, rows: list[Scope], held: dict[Value, str]) -> None:
+    def _write_factors(self, scope: Scope, rows: list[Scope], held: dict[Value, str]) -> None:
         """Slopes take the place of the second product, and weights that of the first."""
         factors = {f"scores[{1 - number}]": side.factor for number, side in enumerate(self._sides) if side.result}
         with self._each_score(scope, rows, list(factors.values()), held) as scores:

@@ -49,6 +49,6 @@ class MmaScheduler(BackwardScheduler[MmaSchedule]):
         self.fill_rows(scope, schedule)
         self.write_fill(scope, schedule, tiles := self.key_tiles(scope, schedule.tile_n, rows))
         top = self.open_sums(scope, schedule)
-        scope.emit(f"pipe.run(sums, {tiles}, fill, early, late);")
+        scope.emit(f"pipe.run(sums, {tiles}, fill, weigh, make_factors);")
         self.write_results(scope, schedule, top)
         return self.tile_count(schedule)

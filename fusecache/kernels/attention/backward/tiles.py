@@ -7,7 +7,6 @@ from collections.abc import Mapping
 
 from fusecache.codegen.scope import Scope
 from fusecache.ir.expr import Expr, ceil_div, maximum
-from fusecache.lower.values import variable_of
 
 from ...schedule import Option
 from ...tensor_cores.filling import Filler
@@ -103,18 +102,22 @@ class BackwardScheduler(TileScheduler[T]):
         factors = self.factors(schedule)
         with scope.block("const auto fill = [&](const fc::KeyTile<i32>& tile, int stage)", trailer=";") as fill:
             by_key = factors.load_by_key(fill, "tile.first") if factors.by_key else []
-            for number, side in enumerate(self.sides):
-                with fill.block("") as own:
-                    if side.result:
-                        filler = self.value_filler(own, schedule, THREADS, tiles, "tile", number)
-                    else:
-                        filler = Filler(own, self.operands[1 + number], "tile.first", schedule.tile_n, THREADS)
-                    for panel, place in self._panels_of(schedule, number):
-                        filler.copy(own, str(panel), f"pipe.key_lines(stage, {place})")
+            self.load_keys(fill, schedule, tiles)
             factors.store_by_key(fill, by_key, "pipe.by_key(stage)")
 
+    def load_keys(self, scope: Scope, schedule: T, tiles: str) -> None:
+        """Starts both sides of `tile` on their way to `stage`."""
+        for number, side in enumerate(self.sides):
+            with scope.block("") as own:
+                if side.result:
+                    filler = self.value_filler(own, schedule, THREADS, tiles, "tile", number)
+                else:
+                    filler = Filler(own, self.operands[1 + number], "tile.first", schedule.tile_n, THREADS)
+                for panel, place in self._panels_of(schedule, number):
+                    filler.copy(own, str(panel), f"pipe.key_lines(stage, {place})")
+
     def open_sums(self, scope: Scope, schedule: T) -> str:
-        """Declares `sums`, `early` and `late`, and gives the warp's first row."""
+        """Declares `sums`, `weigh` and `make_factors`, and gives the warp's first row."""
         top = scope.declare("i32", "warp_row", "m0 + threadIdx.x / 32 * 16")
         self.factors(schedule).write(scope, top)
         scope.emit("decltype(pipe)::Sums sums = {};")
@@ -126,9 +129,8 @@ class BackwardScheduler(TileScheduler[T]):
         if self._walks_queries:
             self._write_sums(scope, schedule, top, rows)
             return
-        with scope.block("else") as sound, scope.block("if (fc::has_nan(sums.first[0]))") as again:
-            loop = f"for (i32 m = {top}; m < fc::minimum<i32>({top} + 16, {rows}); ++m)"
-            with again.block(loop, again.child({variable_of(self.axes.row): "m"}), "unroll 1") as one:
+        with scope.block("else") as sound, scope.block("if (fc::ballot(fc::times_zero(sums.first[0]) != 0))") as again:
+            with self.rows_again(again, top, rows) as one:
                 write_row(one, self)
             self._write_sums(sound, schedule, top, rows)
 

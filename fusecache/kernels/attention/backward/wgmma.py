@@ -5,12 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fusecache.codegen.loops import ThreadBlock
-from fusecache.codegen.scope import Scope
-from fusecache.ir.expr import Expr, lift
+from fusecache.codegen.scope import Scope, conjunction
+from fusecache.ir.expr import ZERO, Expr, lift
 from fusecache.lower.nests import Nest
 
 from ...family import Launch
+from ...tensor_cores.operands import LINE_BYTES
 from ..tiles import TileSchedule
+from .boxes import boxes_of
 from .tiles import THREADS, BackwardScheduler
 
 _TILE_M = 128
@@ -42,24 +44,32 @@ class WgmmaScheduler(BackwardScheduler[WgmmaSchedule]):
     def launch(self, schedule: WgmmaSchedule) -> Launch:
         return Launch.of(3 * THREADS)._replace(shared_bytes=lift(self._shared_bytes(schedule)))
 
+    def load_keys(self, scope: Scope, schedule: WgmmaSchedule, tiles: str) -> None:
+        """TMA takes the tiles that are visible whole. It cannot put zeros for a hidden line, which may be NaN."""
+        keys, values = map(boxes_of, self.operands[1:3])
+        if not (keys and values):
+            scope.emit("pipe.expect(0);")
+            super().load_keys(scope, schedule, tiles)
+            return
+        lines, context = schedule.tile_n, scope.context
+        rest = sum((lift(lines) % group for group in {keys.group, values.group}), ZERO)
+        by_tma = conjunction("!tile.is_partial", "" if rest == 0 else f"{context.size(rest, 'rest')} == 0")
+        places = [[f"pipe.key_lines(stage, {at})" for _, at in self._panels_of(schedule, side)] for side in (0, 1)]
+        scope.emit(f"pipe.expect({by_tma} ? {sum(map(len, places)) * lines * LINE_BYTES} : 0);")
+        with scope.block("else if (pipe.is_producer_thread())") as whole, scope.block(f"if (!({by_tma}))") as partial:
+            super().load_keys(partial, schedule, tiles)
+            for boxes, panels in zip((keys, values), places):
+                boxes.load(whole, lines, panels, "pipe.keys.full(stage)")
+
     def emit(self, scope: Scope, nest: Nest, schedule: WgmmaSchedule, block: ThreadBlock) -> Expr:
-        scope.context.fewest_blocks = 1  # or registers cannot pass between warps
         scope.emit(f"fc::WgmmaBackward<{self.shape(schedule, schedule.stages)}> pipe;")
-        if schedule.pdl:
-            scope.emit("fc::grid_dependency_sync();")
-        # The inner block is added first, and both after what they leave to this scope.
-        with scope.block("else") as consumer, scope.block("if (pipe.is_producer())") as producer:
-            producer.emit("pipe.start_producer();")
-            with self.each_tile(producer, schedule, block) as (tile, rows):
-                tile.emit("pipe.rows.await_empty();")
-                self.fill_rows(tile, schedule)
-                tile.emit("pipe.publish_rows();")
-                self.write_fill(tile, schedule, tiles := self.key_tiles(tile, schedule.tile_n, rows))
-                tile.emit(f"pipe.feed({tiles}, fill);")
-            producer.emit("fc::cp_async_wait_all();")
-            consumer.emit("pipe.start_consumer();")
-            with self.each_tile(consumer, schedule, block) as (tile, _):
-                top = self.open_sums(tile, schedule)
-                tile.emit("pipe.run(sums, early, late);")
-                self.write_results(tile, schedule, top)
+        with self.warpgroups(scope, schedule, block) as (producer, rows, consumer):
+            producer.emit("pipe.rows.await_empty();")
+            self.fill_rows(producer, schedule)
+            producer.emit("pipe.publish_rows();")
+            self.write_fill(producer, schedule, tiles := self.key_tiles(producer, schedule.tile_n, rows))
+            producer.emit(f"pipe.feed({tiles}, fill);")
+            top = self.open_sums(consumer, schedule)
+            consumer.emit("pipe.run(sums, weigh, make_factors);")
+            self.write_results(consumer, schedule, top)
         return self.blocks(schedule)

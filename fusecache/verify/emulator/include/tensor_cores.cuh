@@ -193,14 +193,14 @@ struct Box {
     memcpy(first, corner, sizeof first);
   }
 
-  int bytes() const { return map.box[1] * 128; }
+  int bytes() const { return map.box[1] * map.box[2] * 128; }
 
   __attribute__((noinline)) void move(bool is_store) const {
     const int size = map.strides[0];
-    for (int i = 0; i < map.box[0] * map.box[1]; ++i) {
+    for (int i = 0; i < map.box[0] * map.box[1] * map.box[2]; ++i) {
       char *address = map.address, *const own = place + unswizzled(size * i);
       for (int dim = 0; dim < 5 && address; ++dim) {
-        const i64 index = first[dim] + (dim == 0 ? i % map.box[0] : dim == 1 ? i / map.box[0] : 0);
+        const i64 index = first[dim] + (dim == 0 ? i % map.box[0] : dim == 1 ? i / map.box[0] % map.box[1] : dim == 2 ? i / map.box[0] / map.box[1] : 0);
         address = index >= 0 && index < map.sizes[dim] ? address + index * map.strides[dim] : nullptr;
       }
       if (address) check_access(address, size), memcpy(is_store ? address : own, is_store ? own : address, size);
@@ -264,7 +264,8 @@ __attribute__((noinline)) void multiply_lines(Sum* acc, int count, u32 left, u32
 }
 
 template <class Left, class Right, bool LeftTransposed, bool RightTransposed, int Columns, class Sum>
-inline void wgmma(Sum* acc, u32 left, u32 right, bool adds) {
+inline void wgmma(Sum* acc, u32 left, u32 right, bool adds, u32 left_offset = 0, u32 right_offset = 0) {
+  left += left_offset, right += right_offset;
   defer(kProducts, [=] { multiply_lines<Left, Right, LeftTransposed, RightTransposed>(acc, Columns / 2, left, right, adds); });
 }
 
@@ -284,11 +285,11 @@ __attribute__((noinline)) void multiply_words(f32* acc, int count, const QuadWor
 }
 
 template <class T, int Columns, int PanelBytes>
-inline void wgmma_from_registers(f32* acc, const u32* left, u32 right) {
+inline void wgmma_from_registers(f32* acc, const u32* left, u32 right, u32 offset) {
   struct Words { u32 words[4]; };
   QuadWords quad;
   memcpy(&quad, of_all_lanes(Words{{left[0], left[1], left[2], left[3]}}) + threadIdx.x % 32 / 4 * 4, sizeof quad);
-  defer(kProducts, [=] { multiply_words<T>(acc, Columns / 2, quad, right, PanelBytes); });
+  defer(kProducts, [=] { multiply_words<T>(acc, Columns / 2, quad, right + offset, PanelBytes); });
 }
 
 }  // namespace fc
