@@ -26,7 +26,9 @@ def extension(module, *headers):
     )
 
 
-launch = extension("fusecache.runtime.launch._launch", *(f"fusecache/runtime/launch/{h}" for h in ("_abi.h", "_call.h")))
+launch = extension(
+    "fusecache.runtime.launch._launch", *(f"fusecache/runtime/launch/{h}" for h in ("_abi.h", "_call.h"))
+)
 if sysconfig.get_config_var("Py_GIL_DISABLED"):  # the extension relies on the GIL
     setup()
 else:

@@ -20,6 +20,7 @@ from fusecache.core.arch import Arch
 from fusecache.frontend import parse_specs
 from fusecache.kernels import headers
 from fusecache.verify.in_memory import in_memory
+from fusecache.verify.pytorch.gradients import compare_with_autograd
 from fusecache.verify.trial import Trial
 from tests.support import DEVICE, spec_text
 
@@ -63,6 +64,21 @@ def test_a_kernel_is_right_and_tuned_and_fused(name):
         assert len(choices) == (2 if re.search("per_tensor|column_sum|vectorsum|norm_backward", name) else 1)
         for choice in choices:
             assert resources(Compiler(HOPPER, headers()).compile(choice.code.source)).stack_bytes == 0
+
+
+@pytest.mark.parametrize("name", [name for name, spec in SPECS.items() if spec.derives])
+def test_derived_gradients_are_autograds_and_tuned(name):
+    plans = [plan_kernel(kernel, RECORDS) for kernel in SPECS[name].derived]
+    assert not any(plan.untuned() for plan in plans), "run `fusecache tune` on an H100"
+    assert not pipeline.stale_records(RECORDS, plans)
+    assert not compare_with_autograd(SPECS[name], plans[-1].spec).failures
+
+
+def test_decoding_with_the_logsumexp_splits_the_keys_into_any_number_of_parts():
+    (case,) = plan_kernel(spec := SPECS["attention"].derived[0]).cases
+    sizes = {"b": 1, "heads": 32, "queries": 1, "kv_heads": 8, "keys": 8192}
+    assert "keys split" in dispatched(case, guard_names(spec, case.case, sizes))[0].label
+    assert run_once(plan_kernel(spec), case, sizes | {"heads": 2, "kv_heads": 1, "keys": 600}, CONTIGUOUS) == ""
 
 
 @pytest.mark.parametrize(

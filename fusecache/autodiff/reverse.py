@@ -22,7 +22,7 @@ from . import attention, products, reductions, scans, views
 from .marks import NoGradient, Unmarked, is_mark
 from .pointwise import RULES
 from .preimage import preimage
-from .values import Value, where
+from .values import Value, added, where
 from .views import Read
 
 
@@ -224,7 +224,7 @@ def _only_moves(node: Node) -> bool:
 
 
 def _sum(parts: Sequence[Node]) -> Node:
-    return functools.reduce(operator.add, map(Value, parts)).node
+    return added(map(Value, parts)).node
 
 
 def _total(terms: Sequence[Term]) -> Node:

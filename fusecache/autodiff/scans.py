@@ -6,8 +6,6 @@ That is a linear recurrence from the end, and so a scan itself, of affine maps.
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 
 from fusecache.ir import graph
@@ -18,7 +16,7 @@ from fusecache.ir.lens import coordinates
 from fusecache.ir.sinking import spread
 
 from .marks import NoGradient
-from .values import Value, is_constant
+from .values import Value, added, is_constant
 from .views import Read, masked, zeros
 
 _MOST_FIELDS = 8
@@ -59,7 +57,7 @@ def field_gradients(node: Algorithm, gradient: Node, jacobian: Jacobian) -> dict
         formal = Formal(arg.dtype, (), (), 1, field)
         terms = [Value(whole[n]) * Value(slopes[n][formal]) for n in reached if formal in slopes[n]]
         if terms or field in reached:
-            later = graph.cast(_sum(terms).node, arg.dtype) if terms else zeros(arg)
+            later = graph.cast(added(terms).node, arg.dtype) if terms else zeros(arg)
             found[field] = _first_and_later(whole.get(field), later, position)
     return found
 
@@ -69,10 +67,6 @@ def _first_and_later(first: Node | None, later: Node, position: Expr) -> Node:
     if first is None:
         return masked(later, [position - 1])
     return first if first == later else graph.choose([-position], first, later)
-
-
-def _sum(terms: Sequence[Value]) -> Value:
-    return functools.reduce(operator.add, terms)
 
 
 def _filled(slope: Node, items: Sequence[Sequence[Node]]) -> Node:
@@ -105,9 +99,9 @@ def _from_the_end(node: Node, entries: Entries, own: Mapping[int, Node]) -> dict
     if is_sum:
         results = [inner(row) + outer(row) if (row, row) in entries else outer(row) for row in own]
     else:
-        results = [_sum([*(outer((row, n)) * inner(n) for n in own if (row, n) in places), outer(row)]) for row in own]
+        results = [added([*(outer((row, n)) * inner(n) for n in own if (row, n) in places), outer(row)]) for row in own]
         results += [
-            _sum(
+            added(
                 [outer((row, n)) * inner((n, column)) for n in own if {(row, n), (n, column)} <= {*places}]
                 or [outer((row, column)) * 0]
             )

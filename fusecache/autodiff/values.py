@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 from fusecache.core.dtypes import BOOL
@@ -55,3 +57,7 @@ def apply(op: str, *operands: Operand) -> Value:
 
 def where(condition: Value, a: Operand, b: Operand) -> Value:
     return Value(graph.elementwise("where", condition.node, *_nodes(a, b)))
+
+
+def added(terms: Iterable[Value]) -> Value:
+    return functools.reduce(operator.add, terms)

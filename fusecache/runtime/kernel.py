@@ -53,7 +53,8 @@ class Kernel:
         self._plans: OrderedDict[Any, Plan] = OrderedDict()
         self._repeats: Repeats | None = None  # once a call has brought PyTorch's tensors
         self._replays: OrderedDict[bytes, tuple[Any, ...]] = OrderedDict()  # what C knows of repeat calls
-        self._foreach: Foreach | None = None
+        self._foreach: Callable[..., Any] | None = None
+        self._foreach_unseen: Callable[..., Any] | None = None
         self._unseen_by_dynamo: Callable[..., Any] | None = None
 
     @property
@@ -100,11 +101,9 @@ class Kernel:
 
     def foreach(self, /, *args: Any, **kwargs: Any) -> Any:
         """A call for each item of the arguments that are lists. It gives a list for each output."""
-        if self._foreach is None:
-            self._foreach = Foreach(self)
-        run = self._foreach.run
+        run = self._foreach = self._foreach or Foreach(self).run
         if "torch._dynamo" in sys.modules:  # which must not trace the runtime
-            run = sys.modules["torch"].compiler.disable(run)
+            run = self._foreach_unseen = self._foreach_unseen or sys.modules["torch"].compiler.disable(run)
         try:
             return run(args, kwargs)
         except CallError as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import math
 import multiprocessing
 import os
@@ -60,6 +61,7 @@ def measure_on_gpu(job: Job) -> Iterator[str | Outcome]:
     from fusecache.verify.in_memory import open_packed
     from fusecache.verify.trial import Trial
 
+    _free_memory()
     written = {spec.name: spec for spec in parse_specs(job.spec_text)}
     derived = (one for name, spec in written.items() if job.kernel.startswith(name) for one in spec.derived)
     spec = written.get(job.kernel) or next(one for one in derived if one.name == job.kernel)
@@ -76,6 +78,15 @@ def measure_on_gpu(job: Job) -> Iterator[str | Outcome]:
             fastest = min(fastest, replays[name].microseconds(1))
     times = interleaved(list(replays.values()), job.rounds, rotation.replays_for(fastest))
     yield Outcome(dict(zip(replays, times)), rejected)
+
+
+def _free_memory() -> None:
+    """The graphs of earlier jobs each leave a pool of their own, and a capture cannot free those when it runs short."""
+    import torch
+
+    if torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[1] // 4:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def _start_pytorch() -> None:

@@ -7,7 +7,9 @@ from ..support import DEVICE, ROOT, library_of
 
 def test_the_losses_track_pytorchs():
     examples = ROOT / "examples"
-    kernels = library_of("\n".join(path.read_text() for path in (examples / "transformer.toml", ROOT / "specs/optimizers.toml")))
+    kernels = library_of(
+        "\n".join(path.read_text() for path in (examples / "transformer.toml", ROOT / "specs/optimizers.toml"))
+    )
     sizes = (200, 16, 128) if DEVICE == "cuda" else (6, 2, 24)
     train = runpy.run_path(str(examples / "train.py"))["train"]
     losses = list(train(kernels, (ROOT / "docs/language.md").read_bytes(), *sizes, DEVICE))

@@ -101,7 +101,9 @@ class Step:
             self.choices += [choice._replace(tuned=option in tuned) for choice in self.vectorized(option, is_dynamic)]
             if option in lasts.values():
                 self._add_code_for_short_rows(option.schedule)
-        if role.is_general and all(general_suits):
+        # Totals of parts that lie apart gain nothing from vectors, so their number must not bar the shortcut.
+        reads_singly = role.is_shortcut and self._only_totals() and all(c.code.scalar_accesses for c in self.choices)
+        if (role.is_general or reads_singly) and all(general_suits):
             self._add_general_code(role, general_suits, has_peeled_code=bool(peeled))
 
     def _add_code_for_short_rows(self, default: Schedule) -> None:

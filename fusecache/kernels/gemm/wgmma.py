@@ -129,8 +129,10 @@ class WgmmaScheduler(TensorCoreScheduler[WgmmaSchedule]):
         # With at most 64 rows a product is limited by reading its weights, so it gets narrow tiles and a deep pipeline.
         tiles, full_wave = product(self.tile_counts(_STREAMING)).formula(), self.chip.full_wave
         is_one_wave = ("all", ("ge", tiles, full_wave * 3 // 4), ("le", tiles, full_wave))
+        # A tile_n of 96 has no whole slabs, so results are stored pair by pair: for three, 1.46x as slow on an H100.
+        stores_little = pingpong.tile_n != 96 or len(self.nest.stores) == 1
         return [
-            Option(pingpong, (("le", self.k.formula(), _SHORT_K), *has_waves)),
+            *[Option(pingpong, (("le", self.k.formula(), _SHORT_K), *has_waves))] * stores_little,
             Option(large, (("gt", rows, 128), *self.has_tiles(large, 100))),
             Option(_STREAMING, (("any", ("le", rows, 64), is_one_wave), ("ge", tiles, 48))),
             *anywhere,
