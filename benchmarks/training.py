@@ -31,6 +31,8 @@ _TWIN = "derived_"
 _BERT_LAYER = [(768, 768)] * 4 + [(768, 3072)] * 2 + [(768,)] * 9 + [(3072,)]
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 _ROUNDS, _CALLS = 3, 4
+_WIDE_NORMS = ("rmsnorm_backward", "layernorm_backward")
+_WIDTHS, _ELEMENTS = (11008, 12288, 14336, 16384, 28672, 65536), 2**27
 
 
 def microseconds(call: Callable[[], Any]) -> float:
@@ -62,9 +64,7 @@ class Passes:
         return torch.autograd.grad(function(*leaves.values()), [leaves[name] for name in self._wanted], self._seeds)
 
     def difference(self, function: Callable[..., Any]) -> float:
-        """The largest of the gradients' relative distances from PyTorch's. `fusecache check` is the exact test."""
-        pairs = zip(self.both(function), self.both(self.eager))
-        return max(float(torch.dist(ours.float(), theirs.float()) / theirs.float().norm()) for ours, theirs in pairs)
+        return _distance(self.both(function), self.both(self.eager))
 
     def figures(self, function: Callable[..., Any]) -> dict[str, float]:
         self.both(function)
@@ -85,7 +85,7 @@ def of_kernel(spec: KernelSpec, kernels: fusecache.Library, compiles: bool) -> d
         torch.compiler.reset()
         functions["compile"] = torch.compile(passes.eager, dynamic=False, fullgraph=True)
     figures = {name: passes.figures(function) for name, function in functions.items()}
-    return {"kernel": spec.name, "difference": round(passes.difference(kernels[spec.name]), 4), **figures}
+    return {"kernel": spec.name, "difference": passes.difference(kernels[spec.name]), **figures}
 
 
 def of_adamw(kernels: fusecache.Library) -> dict[str, Any]:
@@ -99,18 +99,45 @@ def of_adamw(kernels: fusecache.Library) -> dict[str, Any]:
     return {"kernel": "adamw", "fusecache": microseconds(ours), "fused": microseconds(theirs)}
 
 
+def of_wide_rows(kernel: fusecache.Kernel) -> dict[str, Any]:
+    """A norm's written backward at each width, beside a copy of as many bytes."""
+    row: dict[str, Any] = {"kernel": kernel.__name__}
+    for width in _WIDTHS:
+        grad_y, x, spare = torch.randn(3, _ELEMENTS // width, width, dtype=torch.bfloat16, device="cuda")
+        leaves = [one.float().requires_grad_() for one in (x, x[0])]
+        norm = torch.rms_norm if "rms" in kernel.__name__ else torch.layer_norm
+        wanted = torch.autograd.grad(norm(leaves[0], (width,), leaves[1], eps=1e-5), leaves, grad_y.float())
+        call = functools.partial(kernel, grad_y, x, x[0], 1e-5)
+        ours, copy = microseconds(call), 1.5 * microseconds(functools.partial(spare.copy_, x))
+        row[str(width)] = {"fusecache": ours, "copy": round(copy, 1), "difference": _distance(call(), wanted)}
+    return row
+
+
+def _distance(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor]) -> float:
+    """The largest of the relative distances. `fusecache check` is the exact test."""
+    return round(max(float(torch.dist(a.float(), b.float()) / b.float().norm()) for a, b in zip(ours, theirs)), 4)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="NAME", help="adamw, or a kernel of benchmarks/training/")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help="adamw, rmsnorm_backward, layernorm_backward, or a kernel of benchmarks/training/",
+    )
     parser.add_argument("--compile", action="store_true", help="also time torch.compile, which takes minutes")
     options, specs = parser.parse_args(), {spec.name: spec for spec in load_specs(SPECS)}
-    names = options.names or [*specs, "adamw"]
+    names = options.names or [*specs, "adamw", *_WIDE_NORMS]
     with tempfile.TemporaryDirectory() as folder, sdpa_kernel(_CUDNN_FIRST, set_priority=True):
         paths, only = [ROOT / "specs", SPECS], names.copy()
         only += [name.removeprefix(_TWIN) for name in names if name.startswith(_TWIN)]
         kernels = fusecache.load(fusecache.build(paths, "native", Path(folder, "training.fcb"), only=only))
         for name in names:
-            row = of_adamw(kernels) if name == "adamw" else of_kernel(specs[name], kernels, options.compile)
+            if name in specs:
+                row = of_kernel(specs[name], kernels, options.compile)
+            else:
+                row = of_adamw(kernels) if name == "adamw" else of_wide_rows(kernels[name])
             print(json.dumps(row), flush=True)
             torch.cuda.empty_cache()
 

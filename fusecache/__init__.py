@@ -48,6 +48,7 @@ def build(
     cache_dir: _Path | None = None,
     cache: bool = True,
     ray: str | None = None,
+    inference: bool = False,
 ) -> Path:
     """Compiles spec files and folders into a bundle, with the tuning records beside them, and returns its path.
 
@@ -61,7 +62,15 @@ def build(
 
     with using(Settings(cuda, None if cache_dir is None else Path(cache_dir), cache)), connect(ray) as cluster:
         built = pipeline.build(
-            specs, arch, output, only=only, require_tuned=require_tuned, jobs=jobs, version=version, remote=cluster
+            specs,
+            arch,
+            output,
+            only=only,
+            require_tuned=require_tuned,
+            jobs=jobs,
+            version=version,
+            remote=cluster,
+            inference=inference,
         )
     return built.path
 

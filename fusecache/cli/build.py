@@ -40,6 +40,7 @@ def _version(context: click.Context, parameter: click.Parameter, version: str | 
 @click.option("--version", callback=_version, help="Stamp the bundle with this, such as 1.4.0 or a commit's hash.")
 @click.option("--tune", is_flag=True, help="First tune what has no record, for each architecture that has a GPU here.")
 @click.option("--require-tuned", is_flag=True, help="Fail if anything has no record.")
+@click.option("--inference", is_flag=True, help="Leave out the gradients that `backward = true` derives.")
 @common.only_option
 @common.jobs_option
 @common.toolchain_options
@@ -52,6 +53,7 @@ def build(
     version: str | None,
     tune: bool,
     require_tuned: bool,
+    inference: bool,
     only: tuple[str, ...],
     jobs: int | None,
     ray: str | None,
@@ -81,6 +83,7 @@ def build(
                 on_compiled=lambda: bar.advance(task),
                 version=version,
                 remote=cluster,
+                inference=inference,
             )
     for path in built.stale_records:
         note(f"{path} is stale and was not used: `fusecache tune --prune` replaces it")

@@ -59,12 +59,15 @@ def build(
     on_compiled: Callable[[], None] = lambda: None,
     version: str | None = None,
     remote: Remote | None = None,
+    inference: bool = False,
 ) -> Built:
     paths, archs = as_paths(specs), parse_archs(arch)
     if version is not None:
         check_version(version)
     compilers = {target: Compiler(target, headers(), jobs, remote) for target in archs}
     written, models = load_all(paths, _names(only))
+    for spec in written if inference else ():
+        spec.leave_out_derived_gradients()
     kernels = as_built(written, paths)
     built = Built(Path(output), [], [])
     protect_sources(output, paths, (path for model in models if (path := model.constants_path)))
@@ -79,7 +82,7 @@ def build(
             tuned = sum(records.get(key) is not None for key in kernel.points)
             built.kernels.append(Summary(name, str(target), len(kernel.cubins), len(kernel.points), tuned))
         wanted = [key for kernel in compiled.values() for key in kernel.points]
-        stale += records.stale(wanted, None if covers_tuning_folder(paths, only) else compiled)
+        stale += records.stale(wanted, None if covers_tuning_folder(paths, only) and not inference else compiled)
     built.stale_records.extend(dict.fromkeys(stale))  # 90 and 90a have the same records
     toolchain = {"fusecache": __version__, "nvrtc": nvrtc().version}
     data = pack_bundle(

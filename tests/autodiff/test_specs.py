@@ -9,6 +9,7 @@ from fusecache import SpecError
 from fusecache.compiler.planning.dispatch import dispatched, guard_names
 from fusecache.compiler.planning.planner import plan_kernel
 from fusecache.frontend import load_specs, parse_specs, with_derived
+from fusecache.runtime.bundle.reader import Bundle
 
 from ..cli.support import run
 from ..support import ROOT, spec_text
@@ -114,3 +115,13 @@ def test_the_commands_take_the_derived_kernels(tmp_path, monkeypatch):
     assert "k_train_forward" in run("diff old.fcb new.fcb").stdout  # no caller breaks
     Path("k.toml").write_text(f"{text}\n{spec_text([X], [Y], 'y = x', name='k_train_backward')}")
     assert "the gradients of k need this name" in run("build k.toml --arch 90_real", status=1).stderr
+
+
+def test_a_build_for_inference_leaves_out_the_derived_kernels(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("k.toml").write_text(spec_text([X], [Y], "y = x * x.square().mean(-1, True).rsqrt()", "backward = true"))
+    for flag, names in (("", 3), ("--inference", 1), ("", 3)):  # the compile cache must keep the two apart
+        run(f"build k.toml --arch 90_real -o k.fcb {flag}")
+        bundle = Bundle.open("k.fcb")
+        assert len(bundle.kernels) == names
+        assert bundle.description("k", bundle.archs[0])["backward"] == ("" if flag else "k_train_backward")

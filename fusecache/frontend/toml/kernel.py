@@ -70,6 +70,11 @@ class KernelSpec(KernelDefinition):
         self.specializations = _distinct(sizes for one in tables if one for sizes in combinations(one))
         self.specializations.sort(key=lambda sizes: (-len(sizes), list(sizes.items())))
 
+    def leave_out_derived_gradients(self) -> None:
+        """As if it had no `backward = true`. A written backward is a kernel that programs may call, and so stays."""
+        if self.derives:
+            self.table, self.derives, self.backward = self.table.model_copy(update={"backward": None}), False, None
+
     def error(self, path: KeyPath, message: str, hint: str = "", on_key: bool = False) -> SpecError:
         return self.file.error_at(("kernel", self.name, *path), message, hint, on_key)
 

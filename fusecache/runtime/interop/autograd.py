@@ -87,7 +87,8 @@ def _refuse_without_gradients(kernel: Kernel, wanting: Sequence[Argument]) -> No
     if signature.is_derived and not signature.backward:
         raise CallError("a derived gradient has no gradient of its own, which create_graph=True asks for")
     if not signature.backward:
-        raise CallError(f"{subject}, and this kernel's spec has no `backward`: add one, {_WAY_OUT}")
+        hint = f"add one, and build without --inference; or {_WAY_OUT}"
+        raise CallError(f"{subject}, and this kernel's spec has no `backward`: {hint}")
     backward = kernel.sibling(signature.backward).signature
     gradients = {*(output.name for output in backward.outputs), *backward.same_gradients}
     for argument in wanting:
