@@ -68,7 +68,11 @@ def build(
     if tune and ray is None:
         need_gpu("build --tune")
     with connect(ray) as cluster:
-        results = tune_missing(specs, only, jobs, archs=real, every_arch=False, cluster=cluster) if tune else []
+        results = []
+        if tune:
+            results = tune_missing(
+                specs, only, jobs, archs=real, every_arch=False, cluster=cluster, inference=inference
+            )
         if not all(tuned.record for tuned in results):
             raise FusecacheError("tuning failed, so nothing was built")
         with progress_bar() as bar:

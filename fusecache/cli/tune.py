@@ -41,9 +41,12 @@ def tune_missing(
     archs: Sequence[Arch] = (),
     every_arch: bool = True,
     cluster: RayCluster | None = None,
+    inference: bool = False,
 ) -> list[tuner.Tuned]:
     """Tunes for each kind of GPU that there is, or for those of `archs`. With `every_arch`, none may lack a GPU."""
     kernels, are_all = pipeline.read_kernels(specs, only), pipeline.covers_tuning_folder(specs, only)
+    if inference:
+        kernels, are_all = [kernel for kernel in kernels if not kernel.is_derived], False
     if prune and not are_all:
         raise click.UsageError("--prune needs the whole folder of specs and no --only, since kernels share records")
     if cluster is None:

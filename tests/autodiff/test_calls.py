@@ -114,6 +114,12 @@ def test_a_gradient_that_equals_another_is_not_written_again(compute, same):
         assert_close(gradients(function, values, frozen=frozen), expected, atol=1e-5, rtol=0)
 
 
+def test_a_dtype_without_gradients_gets_none_from_another_case():
+    compute, extra = "y = a.float() + b", 'types = { T = ["f32", "f8e4m3"] }'
+    kernels = derived(["a: T[n]", "b: f32[n]"], ["y: f32[n]"], compute, extra)
+    assert kernels.k_train_backward.signature.same_gradients == {"grad_b": "grad_y"}
+
+
 def test_a_second_derivative_is_refused(kernels):
     leaves = [one.clone().to(DEVICE).requires_grad_() for one in VALUES]
     with pytest.raises(CallError, match="create_graph"):

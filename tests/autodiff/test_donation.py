@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from fusecache import CallError
+
 from ..support import DEVICE
 from .support import assert_as_accurate, derived, drawn, gradients
 
@@ -60,3 +62,17 @@ def test_a_saved_tensor_that_a_hook_lays_out_otherwise_is_left_alone(kernels):
     with torch.autograd.graph.saved_tensors_hooks(by_columns, lambda tensor: tensor):
         found = gradients(kernels.k, VALUES)
     assert_close(found, gradients(kernels.k, VALUES))
+
+
+def test_a_second_try_after_an_interruption_is_refused(kernels):
+    def interrupt(*_):
+        handle.remove()
+        raise TimeoutError
+
+    x, w, target = (one.to(DEVICE).detach() for one in VALUES)
+    y = kernels.k(x.requires_grad_(), w, target)
+    handle = y.grad_fn.register_hook(interrupt)
+    with pytest.raises(TimeoutError):
+        y.backward()
+    with pytest.raises(CallError, match="overwrote"):
+        y.backward()

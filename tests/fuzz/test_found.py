@@ -112,6 +112,13 @@ CASES = {
         "y = x[-1 : (3 * n) // 2 + 1]",
         normal(2),
     ),
+    "a product that reads some elements of its operand twice": (
+        ["x: bf16[4, 4, n]", "w: bf16[16, 2, 4, 4]"],
+        ["y: bf16[16, 4, n]"],
+        "y = conv2d(x, w, padding='same', dilation=(2, 1), groups=2)",
+        normal(4, 4, 4, dtype=torch.bfloat16),
+        normal(16, 2, 4, 4, dtype=torch.bfloat16),
+    ),
     "a size that an empty dim leaves open": (
         ["x: f32[m, (n + 1) * k]", "k: size"],
         ["y: f32[m]"],

@@ -9,7 +9,10 @@ from fusecache import SpecWarning
 from fusecache.compiler import pipeline
 from fusecache.compiler.planning.dispatch import CONTIGUOUS, PLACEMENTS, dispatched, forced, guard_names, hold
 from fusecache.compiler.planning.planner import plan_kernel
+from fusecache.compiler.toolchain.compiler import Compiler
+from fusecache.core.arch import Arch
 from fusecache.frontend import parse_specs
+from fusecache.kernels import headers
 from fusecache.kernels.reduction.column_code import ColumnSchedule
 from fusecache.verify.in_memory import in_memory
 from fusecache.verify.trial import Trial
@@ -196,6 +199,15 @@ def test_a_cluster_carries_the_sums_of_wide_rows(compute):
     """Each cluster takes five or six rows, and so comes round to both phases of both exchanges."""
     (spec,) = parse_specs(spec_text(["x: f32[m, n]"], ["y: f32[m, n]", "z: f32[n]"], compute))
     assert_right(spec, {"m": 1330, "n": 4104}, "cluster=8", "column sums carried along")
+
+
+def test_a_cluster_that_carries_sums_stays_within_its_shared_memory():
+    variances = " + ".join(f"(x + {number}).var(1, keepdim=True)" for number in range(2, 9))
+    compute = f"y = x * ({variances})\nz = y.sum(0)"
+    text = spec_text(["x: f32[m, n]"], ["y: f32[m, n]", "z: f32[n]"], compute, pinned(online=True))
+    case, compiler = plan_kernel(*parse_specs(text)).cases[0], Compiler(Arch(9, 0), headers())
+    step = next(one for one in case.variants if one.strategy.carries).steps[0]
+    assert compiler.compile(step.choices[-1].code.source).startswith(b"\x7fELF")
 
 
 def test_two_carried_sums_of_one_value_are_both_stored():

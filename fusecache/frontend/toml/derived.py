@@ -88,7 +88,7 @@ def derived_kernels(spec: KernelDefinition, derived: Sequence[Derived]) -> list[
         raise spec.error(
             ("backward",), f"{len(saved)} values to save are over the limit of {limits.ARGUMENTS}", "split it"
         )
-    same = _same_gradients(backwards)
+    same = _same_gradients(spec.cases, backwards)
     # A kernel needs an output, though a call may then have no need of the kernel.
     computed = [one for one in differentiable[0] if one.name not in same] or differentiable[0][:1]
     kept = {one.name for one in computed}
@@ -117,10 +117,12 @@ def _gradients_of(spec: KernelDefinition, arguments: Sequence[Declaration]) -> l
     ]
 
 
-def _same_gradients(backwards: Sequence[Program]) -> dict[str, str]:
+def _same_gradients(cases: Sequence[Case], backwards: Sequence[Program]) -> dict[str, str]:
     """The gradients that equal a seed or an earlier gradient in every case, as those of a sum's terms do."""
     sources = collections.defaultdict[str, set[str]](set)
-    for program in backwards:
+    for case, program in zip(cases, backwards):
+        for name in (GRADIENT + one.name for one in case.program.inputs if not has_gradient(one.dtype)):
+            sources[name].add(name)
         firsts: dict[object, str] = {}
         for buffer, value, *_ in program.outputs:
             layout, name = buffer._replace(name=""), buffer.name

@@ -136,7 +136,7 @@ class RowShape:
             return 0
         warps = self.schedule.cluster * self.most_threads // WARP
         words = sum(4 if len(one.args) > 1 else max(one.dtype.size // 4, 1) for one in self.nest.reductions)
-        return 4 * warps * words * (2 if self.schedule.online or parts_of(self.nest) is not None else 1)
+        return 4 * warps * words * (2 if self.schedule.online else 1) * (1 if parts_of(self.nest) is None else 2)
 
 
 def longest(nest: Nest) -> Expr:

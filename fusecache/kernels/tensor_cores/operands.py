@@ -95,9 +95,10 @@ class Operand(NamedTuple):
         """The lines and the elements of K with which a thread's widest load is of 16 bytes, or as near as may be."""
         packing = self.packing
         assert packing is not None
+        elements = 1 << (_VECTOR_BITS // packing.bits).bit_length() - 1  # `bits` is an average, and may be 6 or 12
         if packing.is_along_k:
-            return 1, min(max(_VECTOR_BITS // packing.bits, least_width), 32)
-        lines = _VECTOR_BITS // packing.bits // packing.depth
+            return 1, min(max(elements, least_width), 32)
+        lines = elements // packing.depth
         return min(max(lines, 2), most_lines), max(packing.depth, least_width)
 
     @property

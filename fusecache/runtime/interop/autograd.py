@@ -178,7 +178,7 @@ def _keep(ctx: Any, call: _Call, inputs: Sequence[Any], results: Sequence[Any]) 
         dtypes = kernel.pytorch.dtypes
         ctx.options = {name: dtypes[sizes.types[name]] for name in open_types if name in sizes.types}
     kept = [argument for argument in backward.inputs if argument.name in known]
-    ctx.run = call.run
+    ctx.run, ctx.has_donated = call.run, False
     ctx.tensor_names = [argument.name for argument in kept if argument.is_tensor]
     ctx.numbers = {argument.name: known[argument.name] for argument in kept if not argument.is_tensor}
     ctx.save_for_backward(*(known[name] for name in ctx.tensor_names))
@@ -222,10 +222,15 @@ def _backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
 
 def _gradients(ctx: Any, backward: Kernel, known: dict[str, Any]) -> dict[str, Any]:
     torch = sys.modules["torch"]
-    if backward.signature.is_derived:
+    if DONATES in backward.signature.input_slots:
+        if ctx.has_donated:  # autograd frees the saved tensors only if the node returns
+            raise ctx.kernel.named(
+                CallError("an interrupted backward pass overwrote what was saved: run the forward pass again")
+            )
         # An op has promised PyTorch that it writes no input.
         is_last_use = not (ctx.is_transformed or torch._C._autograd._get_current_graph_task_keep_graph())
-        known[DONATES] = int(is_last_use and ctx.run is call_kernel)
+        ctx.has_donated = is_last_use and ctx.run is call_kernel
+        known[DONATES] = int(ctx.has_donated)
     inputs = [_value(argument, known) for argument in backward.signature.inputs]
     inputs = [value.resolve_neg() if isinstance(value, torch.Tensor) and value.is_neg() else value for value in inputs]
     if ctx.is_transformed:
