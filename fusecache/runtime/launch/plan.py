@@ -242,7 +242,7 @@ class Plan:
         switched = not is_current and driver.enter(device)
         try:
             if overwritten:
-                copies = [self._copy(framework, slot, addresses, stream) for slot in overwritten]  # noqa: F841 - kept alive
+                copies = [self._copy(framework, slot, addresses, stream) for slot in sorted(overwritten)]  # noqa: F841 - kept alive
             self.launch(steps, addresses, stream)
         finally:
             if switched:
