@@ -165,6 +165,7 @@ def test_the_choices_of_the_forward_pass_hold_although_its_product_is_saved_in_1
         "y = x * 1\nalias = y.detach()\ny[0] = 5\ny = y * alias",
         "y = x.relu() + x.clamp(0, 1) * 2 + torch.maximum(x, x * 0) * 4 + x.abs() * 8 + F.hardtanh(x) * 16",
         "y = x * 0 + x.amax() + x.max(0).values * 2 + x[2:4].norm() * 4",
+        "y = x + torch.linalg.vector_norm(x, -0.5)",
         "y = F.softplus(x * 100) + F.elu(x * 100)",
     ],
 )

@@ -219,7 +219,9 @@ def vector_norm(
         return total(retyped(apply("ne", x, 0), x.dtype), dim, keepdim)
     powers = square(x) if ord == 2 else power(_constant_at_zero(magnitude) if ord < 1 else magnitude, ord)
     assert isinstance(powers, Tensor)
-    result = power(_constant_at_zero(total(powers, dim, keepdim)), 1 / ord)
+    summed = total(powers, dim, keepdim)
+    # Where the norm is 0 it has no slope. Under a negative order, one element of 0 makes it so.
+    result = power(constant_where(summed, lambda: apply("eq", summed, 0 if ord > 0 else math.inf)), 1 / ord)
     assert isinstance(result, Tensor)
     return result
 
