@@ -274,7 +274,7 @@ def sums_spec(dtype, length, extra=""):
     )
 
 
-@pytest.mark.parametrize("text", [sums_spec("f64", 8192), sums_spec("bf16", 4096, "schedule = { staged = true }")])
+@pytest.mark.parametrize("text", [sums_spec("f64", 65536), sums_spec("bf16", 4096, "schedule = { staged = true }")])
 def test_the_variant_that_is_tuned_is_the_one_that_a_call_runs(text):
     plan = plan_kernel(parse_specs(text)[0], RecordStore(None, HOPPER))
     names = guard_names(plan.spec, plan.cases[0].case, plan.points[0].sizes)

@@ -138,7 +138,7 @@ def test_the_librarys_gradients_are_autograds(name):
     ("file", "name", "right", "wrong"),
     [
         ("norms", "layernorm", "scaled - scaled.mean(-1, keepdim=True)", "scaled"),
-        ("norms", "layernorm", "correction=0", "correction=1"),
+        ("norms", "layernorm", "centred.square().mean(-1, keepdim=True)", "x.var(-1, keepdim=True)"),
         ("norms", "rmsnorm", "(grad_y * x * rstd).sum(0)", "(grad_y * x).sum(0)"),
         ("activations", "silu_and_mul", "gate * (1 - s)", "gate * (1.01 - s)"),
         ("training", "cross_entropy", "where(target[:, None] == ignore_index, 0, grad)", "grad"),
