@@ -254,9 +254,16 @@ FC_FUNCTION u64 smem_descriptor(u32 address, u32 offset, u32 panel_bytes = 8192)
 #define FC_TEXT_120 FC_TEXT_112 ", %112, %113, %114, %115, %116, %117, %118, %119"
 #define FC_TEXT_128 FC_TEXT_120 ", %120, %121, %122, %123, %124, %125, %126, %127"
 
+// With FC_SYNCHRONOUS_WGMMA each one is over when its `asm` is, so nothing that the compiler does can touch it in flight.
+#ifdef FC_SYNCHRONOUS_WGMMA
+#define FC_ISSUE(wgmma) "wgmma.fence.sync.aligned;\n\t" wgmma "\n\twgmma.commit_group.sync.aligned;\n\twgmma.wait_group.sync.aligned 0;"
+#else
+#define FC_ISSUE(wgmma) wgmma
+#endif
+
 #define FC_WGMMA_OF(types, as, more, columns, count, descriptors, adds_at)                                             \
-  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " adds_at ", 0;\n\t"                                              \
-               "wgmma.mma_async.sync.aligned.m64n" #columns types " {" FC_TEXT_##count "}, " descriptors ", adds" more "; }" \
+  asm volatile(FC_ISSUE("{ .reg .pred adds; setp.ne.b32 adds, " adds_at ", 0;\n\t"                                     \
+                        "wgmma.mma_async.sync.aligned.m64n" #columns types " {" FC_TEXT_##count "}, " descriptors ", adds" more "; }") \
                : FC_ACC_##count(as)                                                                                    \
                : "l"(smem_descriptor(left, left_offset)), "l"(smem_descriptor(right, right_offset)), "r"(u32(adds)), "n"(int(LeftTransposed)), "n"(int(RightTransposed)))
 #define FC_WGMMA(transposes, columns, ...)                                                                                        \
@@ -291,7 +298,7 @@ FC_FUNCTION void wgmma(Sum* acc, u32 left, u32 right, bool adds, u32 left_offset
 }
 
 #define FC_WGMMA_FROM_REGISTERS_OF(type, columns, count, operands)                                                              \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" FC_TEXT_##count "}, " operands ", 1, 1, 1, 1;" \
+  asm volatile(FC_ISSUE("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" FC_TEXT_##count "}, " operands ", 1, 1, 1, 1;") \
                : FC_ACC_##count("+f") : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(smem_descriptor(right, offset, PanelBytes)))
 #define FC_WGMMA_FROM_REGISTERS(columns, ...)                                              \
   if constexpr (Columns != columns) {}                                                     \

@@ -21,6 +21,9 @@ from . import settings
 OPTIONS = ("--std=c++17", "-frandom-seed=0", "--minimal", "--device-as-default-execution-space")
 _NO_OWN_CACHE = "--no-cache"  # NVRTC's own would start the driver, and keep a second copy of everything
 _OLDEST_CHIP = 75
+# ptxas's note that code touches the registers of a wgmma in flight. The wait that it adds for that may end too early.
+_ADDED_WAIT = "(C7517)"
+_SYNCHRONOUS_WGMMA = "-DFC_SYNCHRONOUS_WGMMA"
 
 
 class _Release(NamedTuple):
@@ -76,16 +79,25 @@ class Nvrtc:
 
     def compile(self, source: Source, headers: Mapping[str, str], arch: Arch, form: str = "CUBIN") -> bytes:
         """`form` is "CUBIN" or "PTX". A virtual architecture has only the second."""
-        options = _strings([_target_option(source, arch), *OPTIONS, _NO_OWN_CACHE, *source.flags.options])
+        options = [_target_option(source, arch), *OPTIONS, _NO_OWN_CACHE, *source.flags.options]
+        for remedy in [], [_SYNCHRONOUS_WGMMA]:
+            image, log = self._attempt(source, headers, [*options, *remedy], "PTX" if arch.virtual else form)
+            if _ADDED_WAIT not in log:
+                return image
+        raise _failure(source, log)
+
+    def _attempt(self, source: Source, headers: Mapping[str, str], options: list[str], form: str) -> tuple[bytes, str]:
         program = ctypes.c_void_p()
         contents, names = _strings(headers.values()), _strings(headers)
         self._library.nvrtcCreateProgram(
             ctypes.byref(program), source.text.encode(), b"kernel.cu", len(headers), contents, names
         )
         try:
-            if self._library.nvrtcCompileProgram(program, len(options), options):
-                raise _failure(source, self._result(program, "ProgramLog").decode(errors="replace"))
-            return self._result(program, "PTX" if arch.virtual else form)
+            has_failed = self._library.nvrtcCompileProgram(program, len(options), _strings(options))
+            log = self._result(program, "ProgramLog").decode(errors="replace")
+            if has_failed:
+                raise _failure(source, log)
+            return self._result(program, form), log
         finally:
             self._library.nvrtcDestroyProgram(ctypes.byref(program))
 

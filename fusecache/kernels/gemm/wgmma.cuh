@@ -202,33 +202,54 @@ struct Pipeline {
   }
 
   // An instruction's width is a constant, so a fitted tile has a loop for each.
-  template <int Columns = TileN, int Blocks, int Count>
-  FC_FUNCTION void multiply_fitted(Sum (&acc)[Blocks][Count]) {
+  template <int Columns, int Blocks, int Count>
+  FC_FUNCTION void multiply_up_to(Sum (&running)[Blocks][Count]) {
     if constexpr (Columns > 32) {
-      if (width < Columns) return multiply_fitted<Columns - 16>(acc);
+      if (width < Columns) return multiply_up_to<Columns - 16>(running);
     }
-    finish_steps<Columns / 2>(acc, multiply_steps<Columns>(acc));
+    finish_steps<Columns / 2>(running, multiply_steps<Columns>(running));
   }
 
   template <int Used, int Blocks, int Count>
-  FC_FUNCTION void finish_steps(Sum (&acc)[Blocks][Count], u32 previous) {
+  FC_FUNCTION void finish_steps(Sum (&running)[Blocks][Count], u32 previous) {
     wgmma_wait_group<0>();
     release(previous);
 #pragma unroll
-    for (int i = 0; i < Blocks * Used; ++i) fence_operand(acc[i / Used][i % Used]);
+    for (int i = 0; i < Blocks * Used; ++i) fence_operand(running[i / Used][i % Used]);
+  }
+
+  // The main loop has an array of its own, which only wgmma and fences touch. If the epilogue took the bits of that one,
+  // the compiler would keep it as integers, and copy it while a wgmma is still writing it.
+  template <int Blocks, int Count>
+  FC_FUNCTION static void hand_over(Sum (&running)[Blocks][Count], Sum (&acc)[Blocks][Count]) {
+#pragma unroll
+    for (int i = 0; i < Blocks * Count; ++i) {
+      Sum sum = running[i / Count][i % Count];
+      fence_operand(sum);
+      acc[i / Count][i % Count] = sum;
+    }
+  }
+
+  template <int Blocks, int Count>
+  FC_FUNCTION void multiply_fitted(Sum (&acc)[Blocks][Count]) {
+    Sum running[Blocks][Count];
+    multiply_up_to<TileN>(running);
+    hand_over(running, acc);
   }
 
   template <int Blocks, int Count>
   FC_FUNCTION void multiply(Sum (&acc)[Blocks][Count]) {
     // Taking turns also keeps a warpgroup from waiting for a phase that is two ahead, which a parity cannot tell.
     if constexpr (Pingpong) mbarrier_wait(turn_of(warpgroup()), turn ^ !warpgroup());
-    const u32 previous = multiply_steps<2 * Count>(acc);
+    Sum running[Blocks][Count];
+    const u32 previous = multiply_steps<2 * Count>(running);
     if constexpr (Pingpong) {
       if (threadIdx.x % 32 == 0) mbarrier_arrive(turn_of(!warpgroup()));
       turn ^= 1;
       skip_a_tile();
     }
-    finish_steps<Count>(acc, previous);
+    finish_steps<Count>(running, previous);
+    hand_over(running, acc);
   }
 
   // Adds the accumulators of a split K, in the order of its blocks. True in the warps of the first block that are `wanted`.
