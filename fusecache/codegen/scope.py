@@ -89,6 +89,14 @@ def _is_a_fraction(value: Value) -> bool:
     return True
 
 
+def _erf_beside_one(value: Compute) -> Value | None:
+    """The `erf(x)` of `1 + erf(x)`, as in GELU."""
+    for erf, one in (value.args, value.args[::-1]) if value.op == "add" else ():
+        if isinstance(erf, Compute) and erf.op == "erf" and isinstance(one, Literal) and one.value == 1:
+            return erf
+    return None
+
+
 def conjunction(*conditions: str) -> str:
     return " && ".join(dict.fromkeys(condition for condition in conditions if condition))
 
@@ -220,6 +228,9 @@ class Scope:
 
     def _operation(self, value: Compute, args: list[Code]) -> Code:
         op, operand = OPS[value.op], value.args[-1].dtype
+        erf = _erf_beside_one(value) if self.context.precision.may_approximate(value) else None
+        if erf and self.context.uses[erf] == 1 and (argument := self.bound(erf.args[0])):
+            return Code(f"fc::one_plus_erf({argument.text})")
         indices = [_as_index(arg) for arg in value.args] if op.typing == "test" or value.op == "cast" else [None]
         known = [index for index in indices if index is not None]
         if len(known) == len(indices) and value.op != "signbit" and any(index.varies for index in known):

@@ -111,6 +111,17 @@ FC_FUNCTION f64 exp_of_negative(f64 x) { return exp(x); }
 FC_FUNCTION f32 sigmoid(f32 x) { return reciprocal_approx(1.0f + exp2_approx(x * -1.44269504f)); }
 FC_FUNCTION f64 sigmoid(f64 x) { return 1.0 / (1.0 + exp(-x)); }
 
+// In half the instructions of `erff`: a minimax fit of log2(erfc(t)) / t, which keeps falling. It is within 2^-22, absolute.
+FC_FUNCTION f32 one_plus_erf(f32 x) {
+  constexpr f32 terms[] = {0.00032643453f, -0.0011442199f, -0.0012741911f, 0.028635286f, -0.14863092f, -0.91839f, -1.6279101f};
+  const f32 t = fabsf(x);
+  f32 sum = -2.9300996e-05f;
+#pragma unroll
+  for (int i = 0; i < 7; ++i) sum = sum * t + terms[i];
+  const f32 erfc = exp2_approx(sum * t);
+  return x < 0.0f ? erfc : 2.0f - erfc;
+}
+
 // For x from 0 to 1: a minimax fit of (log(1 + x) - x) / x^2. The result is within 1.3 * 2^-23, relative.
 FC_FUNCTION f32 log1p_of_fraction(f32 x) {
   constexpr f32 terms[] = {-0.0300658122f, 0.0792045668f, -0.137538046f, 0.191536561f, -0.248571634f, 0.33321324f, -0.499996483f};
