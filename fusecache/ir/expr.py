@@ -14,7 +14,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, TypeAlias
 
+from fusecache.core.errors import FusecacheError
 from fusecache.core.formula import OPERATORS, Formula, evaluate
+
+# Nested divisions repeat their operands, so an index can grow exponentially with the views that it goes through.
+LONGEST_INDEX = 4_000_000  # characters
+
+
+class IndexTooLong(FusecacheError):
+    hint = "write the strides, paddings and groups of a convolution as numbers, or split the kernel"
+
+    def __str__(self) -> str:
+        return f"an index would be over the limit of {LONGEST_INDEX} characters, written out"
 
 
 class Atom:
@@ -91,7 +102,7 @@ class Expr:
         kept = [(monomial, factor) for monomial, factor in terms.items() if factor]
         self.terms = dict(sorted(kept, key=lambda term: _rank(term[0])) if len(kept) > 1 else kept)
         # Plain loops, since most of a build's time in Python is spent here.
-        keys, variables, varies = [], _NO_VARIABLES, False
+        keys, length, variables, varies = [], 0, _NO_VARIABLES, False
         for monomial, factor in self.terms.items():
             key = str(factor)
             for atom in monomial:
@@ -100,6 +111,8 @@ class Expr:
                     variables = variables | atom.variables if variables else atom.variables
                 varies = varies or atom.varies
             keys.append(key)
+            if (length := length + len(key)) > LONGEST_INDEX:
+                raise IndexTooLong
         self.key: str = "+".join(keys)
         self.variables: frozenset[Var] = variables
         self.varies: bool = varies

@@ -18,6 +18,7 @@ from fusecache.core.errors import SpecError
 from fusecache.core.formula import Formula, evaluate, names_in
 from fusecache.ir.dag import postorder
 from fusecache.ir.definition import Case, KernelDefinition
+from fusecache.ir.expr import IndexTooLong
 from fusecache.ir.program import Program
 from fusecache.kernels import FAMILIES
 from fusecache.kernels.family import Target
@@ -124,7 +125,15 @@ class KernelPlan(NamedTuple):
 
 def plan_kernel(spec: KernelDefinition, records: RecordStore | None = None, arch: Arch = _HOPPER) -> KernelPlan:
     """Plans for the architecture of `records`. Without those it is `arch`, and no sizes to tune at are worked out."""
-    target = Target(chip_for(records.arch if records else arch), spec.batch_invariant, spec.foreach)
+    try:
+        return _plan(
+            spec, records, Target(chip_for(records.arch if records else arch), spec.batch_invariant, spec.foreach)
+        )
+    except IndexTooLong as error:
+        raise spec.error(("compute",), f"in {spec.name}, {error}", error.hint) from None
+
+
+def _plan(spec: KernelDefinition, records: RecordStore | None, target: Target) -> KernelPlan:
     plan = KernelPlan(spec, [], [])
     for case in spec.cases:
         try:

@@ -19,7 +19,7 @@ from fusecache.core.errors import SpecError, SpecWarning, did_you_mean
 from fusecache.core.formula import Formula
 from fusecache.ir.dag import postorder
 from fusecache.ir.definition import Case, KernelDefinition, combinations
-from fusecache.ir.expr import never_negative
+from fusecache.ir.expr import IndexTooLong, never_negative
 from fusecache.ir.graph import Node
 from fusecache.ir.program import Program, Requirement
 
@@ -281,6 +281,8 @@ class KernelSpec(KernelDefinition):
         except NoGradient as error:
             hint, locate = error.hint or "detach() it, or write a `backward` kernel", _place_of(error.node, marked)
             raise locate(error.message, hint) if locate else self.error(("backward",), error.message, hint) from None
+        except IndexTooLong as error:
+            raise self.error(("backward",), f"in the gradient, {error}", error.hint) from None
 
     def _known_sizes(self, present: list[Argument], solve: list[tuple[str, str, Formula]]) -> list[str]:
         known = {name for name, _, _ in solve} | {argument.name for argument in present if argument.kind == "size"}
