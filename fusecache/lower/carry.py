@@ -6,6 +6,7 @@ next. In the graph that is a scatter of row r onto row `r % parts`. A small seco
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from fusecache.core.chips import H100
@@ -23,46 +24,69 @@ from .pull import is_unrolled
 # The `combine` of such a scatter: a sum, a maximum, or a sum of exponentials relative to that maximum.
 CARRY, CARRY_MAX, CARRY_EXP_SUM = CARRIES = ("carry", "carry_max", "carry_exp_sum")
 CARRIED_ROWS = 64  # longer runs of plain additions would break the accuracy rule where the terms are alike
+_SHORTEST, _LONGEST_NARROW = 256, 8192
 _LONGEST = 65536  # a cluster has registers for such a row. Where a chip has none, dispatch passes this by
-_PARTS = 2 * H100.multiprocessors
 
 
 class Carried(NamedTuple):
-    program: Program
     guards: tuple[Formula, ...]
+    program: Program
     finishing: frozenset[Node]
 
 
-def _parts(length: Expr) -> Expr:
-    """Shorter rows make smaller blocks, so more of them fit."""
-    return minimum(maximum(lift(4096) // power_of_two_above(length), 1), 8) * _PARTS
+def _parts_of_narrow_rows(length: Expr) -> Expr:
+    """Two blocks on each multiprocessor. Shorter rows make smaller blocks, so more of them fit."""
+    return minimum(maximum(lift(4096) // power_of_two_above(length), 1), 8) * (2 * H100.multiprocessors)
 
 
-def carried(program: Program) -> Carried | None:
-    """None unless all reductions are of one shape, some along its rows and the others down its columns."""
+def _parts_of_wide_rows(length: Expr) -> Expr:
+    return lift(H100.multiprocessors)
+
+
+def carried(program: Program) -> Iterator[Carried]:
+    """A form for narrow rows and one for wide ones, if all reductions are of one shape's rows or of its columns."""
     reductions = [node for node in postorder(program.roots()) if isinstance(node, Reduce) and not is_unrolled(node)]
     if len(shapes := {node.args[0].shape for node in reductions}) != 1:
-        return None
+        return
     (shape,) = shapes
     last = len(shape) - 1
     along_rows = [node for node in reductions if node.dims == (last,)]
     terms = {node: _terms(node) for node in reductions if node.dims == tuple(range(last)) and node.dtype.is_float}
     down_columns = {node: found for node, found in terms.items() if found}
     if not along_rows or not down_columns or len(along_rows) + len(down_columns) < len(reductions):
-        return None
+        return
     carried_terms = (elements for _, elements in down_columns.values())
     if not down_columns.keys().isdisjoint(postorder([*(node.args[0] for node in along_rows), *carried_terms])):
-        return None
-    finishing: set[Node] = set()
+        return
+    for shortest, longest, parts in (
+        (_SHORTEST, _LONGEST_NARROW, _parts_of_narrow_rows(shape[-1])),
+        (_LONGEST_NARROW + 1, _LONGEST, _parts_of_wide_rows(shape[-1])),
+    ):
+        rows, length = product(shape[:-1]).formula(), shape[-1].formula()
+        guards: list[Formula] = [
+            ("ge", rows, (parts * 2).formula()),
+            ("ge", length, shortest),
+            ("le", length, longest),
+            ("eq", ("mod", length, 8), 0),
+        ]
+        if any(combine == CARRY_EXP_SUM for combine, _ in down_columns.values()):
+            guards.append(("le", rows, (parts * CARRIED_ROWS).formula()))
+        yield Carried(tuple(guards), *_in_parts(program, down_columns, shape, parts))
+
+
+def _in_parts(
+    program: Program, down_columns: dict[Reduce, tuple[str, Node]], shape: Shape, parts: Expr
+) -> tuple[Program, frozenset[Node]]:
+    last, finishing = len(shape) - 1, set[Node]()
 
     def change(node: Node) -> Node:
         if not isinstance(node, Reduce) or node.dims != tuple(range(last)) or node.args[0].shape != shape:
             return node
         shifted = as_shifted(node)
         if node in down_columns or shifted is None:
-            partial = _partial(*down_columns[node], shape) if node in down_columns else None
+            partial = _partial(*down_columns[node], shape, parts) if node in down_columns else None
         else:  # its shift has been rewritten already
-            peaks, sums = (_partial(combine, shifted.elements, shape) for combine in (CARRY_MAX, CARRY_EXP_SUM))
+            peaks, sums = (_partial(combine, shifted.elements, shape, parts) for combine in (CARRY_MAX, CARRY_EXP_SUM))
             shift = graph.view(shifted.shift, peaks.shape, [ZERO] * last + [lens.coordinates(peaks.shape)[1]])
             partial = graph.elementwise(
                 "mul", sums, graph.elementwise(shifted.op, graph.elementwise("sub", peaks, shift))
@@ -72,17 +96,7 @@ def carried(program: Program) -> Carried | None:
         finishing.add(total := graph.reduce(node.monoid, (0,), partial).named(node.label))
         return total
 
-    rows, length = product(shape[:-1]).formula(), shape[-1].formula()
-    guards: list[Formula] = [
-        ("ge", rows, (_parts(shape[-1]) * 2).formula()),
-        ("ge", length, 256),
-        ("le", length, _LONGEST),
-        ("eq", ("mod", length, 8), 0),
-    ]
-    if any(combine == CARRY_EXP_SUM for combine, _ in down_columns.values()):
-        guards.append(("le", rows, (_parts(shape[-1]) * CARRIED_ROWS).formula()))
-    rewritten = program.rewritten(change)
-    return Carried(rewritten, tuple(guards), frozenset(finishing))
+    return program.rewritten(change), frozenset(finishing)
 
 
 def _terms(node: Reduce) -> tuple[str, Node] | None:
@@ -93,8 +107,8 @@ def _terms(node: Reduce) -> tuple[str, Node] | None:
     return {"sum": (CARRY, node.args[0]), "max": (CARRY_MAX, node.args[0])}.get(node.monoid)
 
 
-def _partial(combine: str, terms: Node, shape: Shape) -> Node:
-    parts, own = _parts(shape[-1]), lens.coordinates(shape)
+def _partial(combine: str, terms: Node, shape: Shape, parts: Expr) -> Node:
+    own = lens.coordinates(shape)
     zeros = graph.through(graph.constant(0, terms.dtype), lens.broadcast((), (parts, shape[-1])))
     return graph.Scatter(
         terms.dtype, zeros.shape, (zeros, terms), (linearize(own[:-1], shape[:-1]) % parts, own[-1]), combine

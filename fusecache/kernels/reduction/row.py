@@ -103,7 +103,7 @@ class RowScheduler(Scheduler[RowSchedule]):
         return [*options, Option(staged, suits), Option(streamed, is_rare=True)]
 
     def _carrying(self, plain: RowSchedule) -> list[RowSchedule]:
-        """For ever longer rows."""
+        """From the schedule for the shortest rows to that for the longest."""
         unroll = 2 if plain.vector == 4 else 1  # eight elements of 32 bits or fewer
         narrow = replace(plain, unroll=unroll, threads=128, resident=True, prefetch=True, evict=True)
         wide = replace(narrow, unroll=2 * unroll)
