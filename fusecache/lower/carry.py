@@ -40,7 +40,8 @@ def _parts_of_narrow_rows(length: Expr) -> Expr:
 
 
 def _parts_of_wide_rows(length: Expr) -> Expr:
-    return lift(H100.multiprocessors)
+    """A block fills a multiprocessor, and past 16,384 a cluster fills several. More parts only add partial sums."""
+    return maximum(lift(H100.multiprocessors * 16384) // maximum(power_of_two_above(length), 16384), 60)
 
 
 def carried(program: Program) -> Iterator[Carried]:

@@ -201,6 +201,13 @@ def test_a_cluster_carries_the_sums_of_wide_rows(compute):
     assert_right(spec, {"m": 1330, "n": 4104}, "cluster=8", "column sums carried along")
 
 
+@pytest.mark.parametrize(("rows", "width"), [(270, 8200), (140, 16392), (125, 32776)])
+def test_wide_rows_are_carried_in_fewer_parts(rows, width):
+    compute = "y = x / x.abs().amax(1, keepdim=True)\nz = y.sum(0)"
+    (spec,) = parse_specs(spec_text(["x: bf16[m, n]"], ["y: bf16[m, n]", "z: f32[n]"], compute))
+    assert_right(spec, {"m": rows, "n": width}, "resident", "column sums carried along")
+
+
 def test_a_cluster_that_carries_sums_stays_within_its_shared_memory():
     variances = " + ".join(f"(x + {number}).var(1, keepdim=True)" for number in range(2, 9))
     compute = f"y = x * ({variances})\nz = y.sum(0)"
