@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from fusecache import SpecError
+import fusecache
+from fusecache import FusecacheError, SpecError
 from fusecache.compiler.planning.dispatch import dispatched, guard_names
 from fusecache.compiler.planning.planner import plan_kernel
 from fusecache.frontend import load_specs, parse_specs, with_derived
@@ -125,3 +126,12 @@ def test_a_build_for_inference_leaves_out_the_derived_kernels(tmp_path, monkeypa
         bundle = Bundle.open("k.fcb")
         assert len(bundle.kernels) == names
         assert bundle.description("k", bundle.archs[0])["backward"] == ("" if flag else "k_train_backward")
+    with pytest.raises(FusecacheError, match="k_train_backward is for derived gradients"):
+        fusecache.build("k.toml", "90_real", "k.fcb", only=["k_train_backward"], inference=True)
+
+
+def test_an_index_that_grows_without_bound_is_refused():
+    inputs = ["x: f32[b, c, h, w]", "k: f32[c, o, 3, 3]", "s: size"]
+    spec = spec_of(inputs, ["y: f32[b, o, (h - 1) * s + 3, (w - 1) * s + 3]"], "y = F.conv_transpose2d(x, k, stride=s)")
+    with pytest.raises(SpecError, match=r"(?s)in the gradient, an index would be over the limit.*as numbers"):
+        _ = spec.derived

@@ -125,10 +125,9 @@ class KernelPlan(NamedTuple):
 
 def plan_kernel(spec: KernelDefinition, records: RecordStore | None = None, arch: Arch = _HOPPER) -> KernelPlan:
     """Plans for the architecture of `records`. Without those it is `arch`, and no sizes to tune at are worked out."""
+    target = Target(chip_for(records.arch if records else arch), spec.batch_invariant, spec.foreach)
     try:
-        return _plan(
-            spec, records, Target(chip_for(records.arch if records else arch), spec.batch_invariant, spec.foreach)
-        )
+        return _plan(spec, records, target)
     except IndexTooLong as error:
         raise spec.error(("compute",), f"in {spec.name}, {error}", error.hint) from None
 

@@ -1,4 +1,4 @@
-"""No code may touch a wgmma's accumulators while it is in flight. The emulator cannot see that, but ptxas reports it."""
+"""No code may touch a wgmma's accumulators while it is in flight. The emulator cannot see that, but ptxas can."""
 
 import pytest
 
