@@ -80,7 +80,8 @@ class _Choice:
         self._stored_anyway = _operands(self._forward) & derived
         self._stored_for_gradients = _operands(self.order) & derived
         largest = max(self._sizes.count(node.shape) for node in self._forward)
-        partial = _defined_in_part(self.order)
+        partial, statistics = _defined_in_part(self.order), self._statistics()
+        dtypes = {node: dtype for node, dtype in dtypes.items() if node not in statistics}
         self.candidates = {
             node: Kept(outputs.get(node) or dtypes.get(node) or graph.storage_dtype(node), node in outputs)
             for node in self.order
@@ -89,6 +90,15 @@ class _Choice:
             if any(isinstance(one, Input) for one in postorder([node], derived.__contains__)) or node in derived
         }
         self._own_costs = {node: 0.0 if node in self._late else self._computing(node) for node in self.order}
+
+    def _statistics(self) -> set[Node]:
+        """Reductions, and what follows from them at their size. They are small, and often beyond the range of f16."""
+        found, count = set[Node](), self._sizes.count
+        for node in self.order:
+            sources = [arg for arg in node.args if arg in found] if isinstance(node, (Elementwise, View)) else []
+            if isinstance(node, Reduce) or any(count(node.shape) <= count(one.shape) for one in sources):
+                found.add(node)
+        return found
 
     def _moving(self, node: Node, dtype: DType) -> float:
         return self._sizes.count(node.shape) * dtype.size / H100.memory_rate

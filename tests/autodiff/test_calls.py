@@ -159,3 +159,20 @@ def test_an_input_that_is_not_kept_still_gives_its_gradient_a_shape(shape):
     x = torch.randn(shape)
     assert_close(gradients(lambda x: kernels.k(x)[0], [x]), gradients(lambda x: x.sum(-1), [x], "cpu"))
     assert_close(gradients(lambda x: kernels.k(x)[1], [x]), gradients(lambda x: x[..., 1::2] * 3, [x], "cpu"))
+
+
+@pytest.mark.parametrize(
+    "compute, scale",
+    [
+        ("y = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-12) * w", 0),
+        ("y = x / (x.pow(2).sum(-1, keepdim=True).sqrt() + 1e-6) * w", 1e4),
+    ],
+    ids=["a row of zeros", "a long row"],
+)
+def test_a_statistic_beyond_the_range_of_f16_is_saved_whole(compute, scale):
+    inputs = ["x: f16[m, n]", "w: f16[n]"]
+    x, w = (drawn(one, {"m": 4, "n": 64}) for one in inputs)
+    x[3] *= scale
+    kernel, exact = derived(inputs, ["y: f16[m, n]"], compute).k, in_pytorch(inputs, compute, {})
+    ours, theirs = gradients(kernel, [x, w], frozen=[0]), gradients(exact, [x.double(), w.double()], "cpu", [0])
+    assert_close(ours, theirs, rtol=2e-3, atol=2e-3)
