@@ -81,6 +81,8 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--steps", type=int, default=200)
     options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("training needs an NVIDIA GPU")
     losses = train(fusecache.load(options.bundle), options.text.read_bytes(), options.steps, 16, 128, "cuda")
     print("step  fusecache  PyTorch")
     for step, (ours, theirs) in enumerate(losses, 1):

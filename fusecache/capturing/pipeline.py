@@ -20,6 +20,8 @@ from .exported import Exported
 from .program import Program
 from .spec_text import SpecWriter
 
+_FOR_CHECKPOINTS = "For a checkpoint of transformers, put --transformers before its name or folder"
+
 
 def check_name(name: str) -> None:
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,39}", name)):
@@ -44,9 +46,10 @@ def load_program(path: Path) -> ExportedProgram:
         with path.open("rb") as file:
             return torch.export.load(file)
     except OSError as error:
-        raise CaptureError(f"cannot read {path}: {error.strerror}") from None
+        raise CaptureError(f"cannot read {path}: {error.strerror}. {_FOR_CHECKPOINTS}") from None
     except Exception as error:  # its zip, JSON and weights each have their own errors
-        raise CaptureError(f"{path} is not a file from torch.export.save: {str(error).strip()[:200]}") from None
+        problem = f"{path} is not a file from torch.export.save: {str(error).strip()[:200]}"
+        raise CaptureError(f"{problem}\nA file from torch.save has no graph. {_FOR_CHECKPOINTS}") from None
 
 
 def capture(model: Exported, name: str, output: str | os.PathLike[str], overwrite: bool = False) -> Path:
@@ -66,7 +69,9 @@ def capture(model: Exported, name: str, output: str | os.PathLike[str], overwrit
             raise CaptureError(f"{file} would have {len(data)} bytes, over the limit of {limit}")
         check_output(file)
         if not overwrite and file.is_file() and file.read_bytes() != data:
-            raise CaptureError(f"{file} exists, and has other contents: delete it, or ask to overwrite it")
+            raise CaptureError(
+                f"{file} exists, and has other contents: delete it, or pass --overwrite (overwrite=True)"
+            )
     for file, data in files.items():
         write_output(file, data)
     return path

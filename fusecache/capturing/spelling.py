@@ -114,6 +114,8 @@ class Speller:
         if name in _OPERATORS and arguments.get("alpha", 1) == 1 and arguments.get("rounding_mode") is None:
             return f"{self._text(values[0])} {_OPERATORS[name]} {self._text(values[1])}"
         name = _RENAMED.get(name, name.removeprefix("special_"))
+        if name == "native_dropout":
+            raise Unsupported("it is random: call .eval() on the model before exporting it")
         if name not in FUNCTIONS:
             raise Unsupported("the language has no such op")
         if name in _SPREAD and isinstance(values[1], (list, tuple)) and values[1]:

@@ -35,6 +35,7 @@ def variant_at(kernel, **sizes):
         ([X], "y = x.softmax(1)", ["y: bf16[m, n]"]),
         ([X], "y = x.float().tanh()", ["x: bf16[m, n]"]),  # PyTorch has that result in f32, and `y` is rounded
         ([X], "y = F.rms_norm(x, (n,))", ["x: bf16[m, n]", "saved: f32[m, 1]"]),
+        ([X], "y = x * x.square().mean(1, True).rsqrt()", ["x: bf16[m, n]", "saved: f32[m, 1]"]),
         ([X, "w: bf16[n, n]"], "y = F.gelu(x @ w)", ["x: bf16[m, n]", "w: bf16[n, n]", "saved: bf16[m, n]"]),
         ([X, "q: u8[n, n]"], "y = x @ (q & 15).to(x.dtype)", ["q: u8[n, n]"]),
     ],
@@ -126,6 +127,8 @@ def test_a_build_for_inference_leaves_out_the_derived_kernels(tmp_path, monkeypa
         bundle = Bundle.open("k.fcb")
         assert len(bundle.kernels) == names
         assert bundle.description("k", bundle.archs[0])["backward"] == ("" if flag else "k_train_backward")
+    refusal = run("export-c k.fcb --name k --only k_train_backward", status=1).stderr
+    assert "a C library does not have" in refusal
     with pytest.raises(FusecacheError, match="k_train_backward is for derived gradients"):
         fusecache.build("k.toml", "90_real", "k.fcb", only=["k_train_backward"], inference=True)
 

@@ -115,6 +115,12 @@ def test_all_lacking_ops_are_named_in_one_error_with_their_modules(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_model_in_training_mode_is_told_so(tmp_path):
+    program = export(torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Dropout()), (torch.randn(3, 3),))
+    with pytest.raises(CaptureError, match=r"call \.eval\(\)"):
+        fusecache.capture(program, "model", tmp_path)
+
+
 def _swaps(_, x, y):
     before = x.clone()
     x.copy_(y.T)
@@ -203,6 +209,7 @@ def test_work_on_weights_is_done_when_they_are_bound_unless_it_makes_them_larger
         ("capture a.pt2 --name m --dtype f16", "are for --transformers"),
         ("capture a.pt2 --name ../m", "cannot be a model's name"),
         ("capture missing.pt2 --name m", "cannot read missing.pt2"),
+        ("capture org/model --name m", "cannot read org/model: No such file or directory. For a checkpoint"),
         ("capture config.json --name m", "config.json is not a file from torch.export.save"),
         ("capture --transformers . --name m", "cannot read the config of ."),
     ],

@@ -179,6 +179,8 @@ def backward(inputs, outputs=("grad_x: f32[n]",), compute="return 2 * grad_y"):
     ("text", "message"),
     [
         (FORWARD, "there is no kernel 'back'"),
+        (FORWARD.replace('"back"', '"true"'), "write true without quotes"),
+        (backward(["dy: f32[n]"]), "it has .*grad_y"),
         (backward(["grad_y: f32[n]", "z: f32[n]"]), "k has no 'z' to pass to its backward"),
         (backward(["grad_y: f32[n]"], ["grad_z: f32[n]"]), "'grad_z' is not the gradient of an input"),
         (backward(["grad_y: f16[n]"]), "may pass 'grad_y' as f32"),

@@ -23,6 +23,7 @@ def with_backwards(names: Iterable[str], kernels: Mapping[str, KernelSpec]) -> s
             if (name := kernel.backward) is not None and not kernel.derives:
                 if name not in kernels:
                     hint = did_you_mean(name, kernels) or "pass the file that defines it too"
+                    hint = f"write {name.lower()} without quotes" if name.lower() in ("true", "false") else hint
                     raise kernel.error(("backward",), f"there is no kernel '{name}'", hint)
                 _check(kernel, kernels[name])
                 pending.append(name)
@@ -40,7 +41,7 @@ def _check(forward: KernelSpec, backward: KernelSpec) -> None:
             if offered[argument.name].optional and not argument.optional:
                 raise argument.snippet.error(0, f"'{argument.name}' is optional in {forward.name}", "add `= None`")
         elif not argument.has_default and not (argument.kind == "size" and argument.name in forward.size_names):
-            hint = did_you_mean(argument.name, offered) or f"it has {', '.join(offered)}"
+            hint = f"it has {', '.join(offered)}"  # the nearest name to `dy` would be `y`, and not `grad_y`
             raise argument.snippet.error(0, f"{forward.name} has no '{argument.name}' to pass to its backward", hint)
     for output in backward.returned:
         if output.name not in wanted:

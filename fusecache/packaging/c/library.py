@@ -56,6 +56,8 @@ class _Library:
             )
         # Only autograd calls a derived kernel.
         known = [one for one in bundle.kernels if "derived" not in bundle.description(one, self._archs[0])]
+        if derived := [one for one in only if one in bundle.kernels and one not in known]:
+            raise FusecacheError(f"'{derived[0]}' is for derived gradients, which a C library does not have")
         if unknown := [one for one in only if one not in known]:
             raise FusecacheError(
                 f"{bundle.name} has no kernel '{unknown[0]}'. {did_you_mean(unknown[0], known)}".strip()
