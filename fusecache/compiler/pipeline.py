@@ -69,7 +69,7 @@ def build(
     for spec in written if inference else ():
         spec.leave_out_derived_gradients()
     kernels = as_built(written, paths)
-    if inference and (left_out := set(_names(only)) - {one.name for one in (*kernels, *models)}):
+    if inference and (left_out := set(_names(only)) - {one.name for one in kernels} - {one.name for one in models}):
         raise FusecacheError(f"{min(left_out)} is for derived gradients, which a build for inference leaves out")
     built = Built(Path(output), [], [])
     protect_sources(output, paths, (path for model in models if (path := model.constants_path)))

@@ -6,6 +6,7 @@ from fusecache.frontend import limits, parse_specs
 from fusecache.frontend.arguments import DTYPE_NAMES
 from fusecache.frontend.ops import FUNCTIONS
 from fusecache.frontend.toml.keys import KernelTable
+from fusecache.ir.expr import LONGEST_INDEX
 from fusecache.verify.reference.rule import DEFAULT_TOLERANCES
 from tests.support import ROOT
 
@@ -40,7 +41,8 @@ def test_tolerances():
 
 
 def test_limits():
-    assert [int(most) for _, most in table("what")] == [value for name, value in vars(limits).items() if name.isupper()]
+    of_the_front_end = [value for name, value in vars(limits).items() if name.isupper()]
+    assert [int(most) for _, most in table("what")] == [*of_the_front_end, LONGEST_INDEX]
 
 
 def test_examples_build():
