@@ -44,6 +44,12 @@ class EchoingNvrtc:
     def nvrtcGetCUBIN(self, handle, buffer):
         buffer.raw = self._programs[handle.value - 1]
 
+    def nvrtcGetProgramLogSize(self, handle, size):
+        size._obj.value = 0
+
+    def nvrtcGetProgramLog(self, handle, buffer):
+        pass
+
     def nvrtcDestroyProgram(self, handle):
         self._programs[handle._obj.value - 1] = b""
 
