@@ -123,8 +123,8 @@ class Timed:
 
     def in_pytorch(self, inputs: dict[str, torch.Tensor], compiled: bool = False) -> Callable[[], torch.Tensor]:
         own = {name: [layer.clone() for layer in one] if one.ndim == 5 else one for name, one in inputs.items()}
-        if compiled:
-            self.compiled = self.compiled or torch.compile(self.peer, dynamic=False)
+        if compiled and self.compiled is None:
+            self.compiled = torch.compile(self.peer, dynamic=False)
         return lambda: _first((self.compiled if compiled else self.peer)(**own))
 
     @contextlib.contextmanager
