@@ -39,9 +39,14 @@ def _parts_of_narrow_rows(length: Expr) -> Expr:
     return minimum(maximum(lift(4096) // power_of_two_above(length), 1), 8) * (2 * H100.multiprocessors)
 
 
-def _parts_of_wide_rows(length: Expr) -> Expr:
-    """A block fills a multiprocessor, and past 16,384 a cluster fills several. More parts only add partial sums."""
-    return maximum(lift(H100.multiprocessors * 16384) // maximum(power_of_two_above(length), 16384), 60)
+def _parts_of_wide_rows(length: Expr, sums: int) -> Expr:
+    """About as many as run at once, since more only add partial sums.
+
+    Up to 16,384 a block fills a multiprocessor. A longer row takes a cluster: of two blocks for several sums up to
+    32,768, and else a larger one. 60 of those make whole waves on an H100, where 66 start a further one.
+    """
+    filling = lift(H100.multiprocessors * 16384) // maximum(power_of_two_above(length), 16384)
+    return maximum(filling if sums > 1 else filling // H100.multiprocessors * H100.multiprocessors, 60)
 
 
 def carried(program: Program) -> Iterator[Carried]:
@@ -61,7 +66,7 @@ def carried(program: Program) -> Iterator[Carried]:
         return
     for shortest, longest, parts in (
         (_SHORTEST, _LONGEST_NARROW, _parts_of_narrow_rows(shape[-1])),
-        (_LONGEST_NARROW + 1, _LONGEST, _parts_of_wide_rows(shape[-1])),
+        (_LONGEST_NARROW + 1, _LONGEST, _parts_of_wide_rows(shape[-1], len(down_columns))),
     ):
         rows, length = product(shape[:-1]).formula(), shape[-1].formula()
         guards: list[Formula] = [
