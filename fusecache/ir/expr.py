@@ -18,11 +18,11 @@ from fusecache.core.errors import FusecacheError
 from fusecache.core.formula import OPERATORS, Formula, evaluate
 
 # Nested divisions repeat their operands, so an index can grow exponentially with the views that it goes through.
-LONGEST_INDEX = 4_000_000  # characters
+LONGEST_INDEX = 128_000_000  # characters. The gradient of a conv_transpose3d with named taps has had 94 million
 
 
 class IndexTooLong(FusecacheError):
-    hint = "write the strides, paddings and groups of a convolution as numbers, or split the kernel"
+    hint = "write a convolution's strides, paddings, groups and taps as numbers, or split the kernel"
 
     def __str__(self) -> str:
         return f"an index would be over the limit of {LONGEST_INDEX} characters, written out"

@@ -10,6 +10,7 @@ from fusecache import FusecacheError, SpecError
 from fusecache.compiler.planning.dispatch import dispatched, guard_names
 from fusecache.compiler.planning.planner import plan_kernel
 from fusecache.frontend import load_specs, parse_specs, with_derived
+from fusecache.ir.expr import LONGEST_INDEX
 from fusecache.runtime.bundle.reader import Bundle
 
 from ..cli.support import run
@@ -133,8 +134,11 @@ def test_a_build_for_inference_leaves_out_the_derived_kernels(tmp_path, monkeypa
         fusecache.build("k.toml", "90_real", "k.fcb", only=["k_train_backward"], inference=True)
 
 
-def test_an_index_that_grows_without_bound_is_refused():
+@pytest.mark.parametrize("limit, where", [(2_000_000, "the gradient"), (LONGEST_INDEX, "k_train_backward")])
+def test_an_index_that_grows_without_bound_is_refused(limit, where, monkeypatch):
+    """The lower limit is passed while deriving, and the real one while planning."""
+    monkeypatch.setattr("fusecache.ir.expr.LONGEST_INDEX", limit)
     inputs = ["x: f32[b, c, h, w]", "k: f32[c, o, 3, 3]", "s: size"]
     spec = spec_of(inputs, ["y: f32[b, o, (h - 1) * s + 3, (w - 1) * s + 3]"], "y = F.conv_transpose2d(x, k, stride=s)")
-    with pytest.raises(SpecError, match=r"(?s)in the gradient, an index would be over the limit.*as numbers"):
-        _ = spec.derived
+    with pytest.raises(SpecError, match=f"(?s)in {where}, an index would be over the limit.*as numbers"):
+        plan_kernel(spec.derived[-1])

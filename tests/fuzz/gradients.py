@@ -26,15 +26,19 @@ def with_backward(example):
 
 
 def compare_gradients(example, random, stage="run"):
-    (spec,) = parse_specs(spec_text(example))
-    values = {a.name: example.values.get(a.name, a.default) for a in spec.inputs}
-    case = spec.cases[number := _case_number(spec, values)]
     try:
-        derived, sizes = spec.derived, _sizes(spec, case, values)
+        return _compare(example, random, stage)
     except SpecError as error:
         if any(reason in error.message for reason in _RIGHTLY_REFUSED):
             return Counter()
         raise
+
+
+def _compare(example, random, stage):
+    (spec,) = parse_specs(spec_text(example))
+    values = {a.name: example.values.get(a.name, a.default) for a in spec.inputs}
+    case = spec.cases[number := _case_number(spec, values)]
+    derived, sizes = spec.derived, _sizes(spec, case, values)
     counts, generator = Counter(), torch.Generator().manual_seed(random.getrandbits(32))
     tame = sizes | {name: _tame(one) for name, one in values.items()}
     with contextlib.suppress(NotComparable):
