@@ -24,13 +24,14 @@ from .pull import is_unrolled
 # The `combine` of such a scatter: a sum, a maximum, or a sum of exponentials relative to that maximum.
 CARRY, CARRY_MAX, CARRY_EXP_SUM = CARRIES = ("carry", "carry_max", "carry_exp_sum")
 CARRIED_ROWS = 64  # longer runs of plain additions would break the accuracy rule where the terms are alike
-_SHORTEST, _LONGEST_NARROW = 256, 8192
+_SHORTEST, _LONGEST_NARROW, _LONGEST_IN_A_BLOCK = 256, 8192, 16384
+_LARGE_CLUSTERS = 60
 _LONGEST = 65536  # a cluster has registers for such a row. Where a chip has none, dispatch passes this by
 
 
 class Carried(NamedTuple):
-    guards: tuple[Formula, ...]
     program: Program
+    guards: tuple[Formula, ...]
     finishing: frozenset[Node]
 
 
@@ -40,13 +41,13 @@ def _parts_of_narrow_rows(length: Expr) -> Expr:
 
 
 def _parts_of_wide_rows(length: Expr, sums: int) -> Expr:
-    """About as many as run at once, since more only add partial sums.
+    """About as many as run at once, since further parts only add partial sums.
 
-    Up to 16,384 a block fills a multiprocessor. A longer row takes a cluster: of two blocks for several sums up to
-    32,768, and else a larger one. 60 of those make whole waves on an H100, where 66 start a further one.
+    On an H100 that is 132 up to a length of 16,384, where a row has one block. Several sums then take clusters of two
+    blocks up to 32,768, and get 66. All other rows take larger clusters, of which 60 measured faster than 66.
     """
-    filling = lift(H100.multiprocessors * 16384) // maximum(power_of_two_above(length), 16384)
-    return maximum(filling if sums > 1 else filling // H100.multiprocessors * H100.multiprocessors, 60)
+    blocks = maximum(power_of_two_above(length), _LONGEST_IN_A_BLOCK) // _LONGEST_IN_A_BLOCK
+    return maximum(lift(H100.multiprocessors) // (blocks if sums > 1 else blocks * blocks), _LARGE_CLUSTERS)
 
 
 def carried(program: Program) -> Iterator[Carried]:
@@ -64,11 +65,11 @@ def carried(program: Program) -> Iterator[Carried]:
     carried_terms = (elements for _, elements in down_columns.values())
     if not down_columns.keys().isdisjoint(postorder([*(node.args[0] for node in along_rows), *carried_terms])):
         return
+    rows, length = product(shape[:-1]).formula(), shape[-1].formula()
     for shortest, longest, parts in (
         (_SHORTEST, _LONGEST_NARROW, _parts_of_narrow_rows(shape[-1])),
         (_LONGEST_NARROW + 1, _LONGEST, _parts_of_wide_rows(shape[-1], len(down_columns))),
     ):
-        rows, length = product(shape[:-1]).formula(), shape[-1].formula()
         guards: list[Formula] = [
             ("ge", rows, (parts * 2).formula()),
             ("ge", length, shortest),
@@ -77,7 +78,8 @@ def carried(program: Program) -> Iterator[Carried]:
         ]
         if any(combine == CARRY_EXP_SUM for combine, _ in down_columns.values()):
             guards.append(("le", rows, (parts * CARRIED_ROWS).formula()))
-        yield Carried(tuple(guards), *_in_parts(program, down_columns, shape, parts))
+        rewritten, finishing = _in_parts(program, down_columns, shape, parts)
+        yield Carried(rewritten, tuple(guards), finishing)
 
 
 def _in_parts(

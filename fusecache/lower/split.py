@@ -106,7 +106,7 @@ def _may_hold(guard: Formula) -> bool:
 
 def _for_special_sizes(program: Program, keeps_products: bool) -> Iterator[Strategy]:
     for fused in carried(program):
-        yield Strategy("column sums carried along", *fused, carries=True)
+        yield Strategy("column sums carried along", fused.guards, fused.program, fused.finishing, carries=True)
     starved = _starved(program)
     whole = tuple(("not", test) for test in dict.fromkeys(starved.values()))
     if not keeps_products and (short := where_prologues_save_passes(program)):
