@@ -143,7 +143,7 @@ class BoundModel:
         driver = model.backend.driver.for_stream(device, stream, framework.owner)
         if (plan := self._plans.get(key := (driver, *given))) is None:
             try:
-                calls = self._weights.calls, model.described.returned
+                calls = self._weights.wiring, model.described.returned
                 plan = ModelPlan(model.declared, *calls, given, driver, device, self.__name__, model.backend.usage)
             except MALFORMED as error:
                 raise model.backend.bundle.damaged(error) from error

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..core.dtypes import DTYPES
@@ -13,8 +13,9 @@ from .bundle.calls import TENSOR_KINDS, Calls, Operand
 from .interop.frameworks import ANY_DEVICE, Allocation, TensorInfo, contiguous_strides
 from .interop.pytorch import Torch
 from .kernel import Kernel
-from .launch.model_plan import FIXED, NOWHERE, Call, Placed, launch_step, plan_step
+from .launch.model_plan import launch_step, plan_step
 from .launch.overlap import overlaps_itself, share_memory
+from .launch.wiring import Callee, Fixed, Wiring
 
 
 class BoundWeights:
@@ -25,7 +26,7 @@ class BoundWeights:
         self._kernels = [kernel(name) for name, _ in model.calls]
         self._declared = {kernel.__name__: kernel.declared for kernel in self._kernels}
         self._written = model.written(self._declared)
-        self._fixed: dict[Operand, Placed] = {}
+        self._fixed: dict[Operand, Fixed] = {}
         self._alive: list[Any] = []
         tensors = {name: weights[name] for name in model.weights if name in weights}
         self._framework = framework = backend.framework_for(list(tensors.values()))
@@ -36,7 +37,7 @@ class BoundWeights:
         self._stream = framework.stream(self.device)
         self._driver = backend.driver.for_stream(self.device, self._stream, framework.owner)
         self._upload_constants()
-        self.calls = self._settle()
+        self.wiring = self._settle()
         self._driver.synchronize(self._stream, self.device)  # so that a call may come on any stream
 
     def mark_written(self) -> None:
@@ -55,7 +56,7 @@ class BoundWeights:
                 device = tensor.device if device == ANY_DEVICE else device
                 if tensor.device not in (device, ANY_DEVICE):
                     raise CallError(f"expected GPU {device}, got GPU {tensor.device}")
-                self._fixed[Operand("weight", name)] = Placed(tensor, (FIXED, address))
+                self._fixed[Operand("weight", name)] = Fixed(tensor, address)
             except CallError as error:
                 problems.append(f"\n  {name}: {error}")
         problems += [
@@ -70,8 +71,8 @@ class BoundWeights:
         return self._framework.device_index(None) if device == ANY_DEVICE else device
 
     def _clash(self, written: Operand) -> str:
-        tensor, (_, address) = self._fixed[written]
-        for other, (theirs, (_, their_address)) in self._fixed.items():
+        tensor, address = self._fixed[written]
+        for other, (theirs, their_address) in self._fixed.items():
             if overlaps_itself(tensor) if other == written else share_memory(tensor, theirs, their_address - address):
                 return f"it is written, and overlaps '{other.key}'"
         return ""
@@ -82,7 +83,7 @@ class BoundWeights:
     def _keep(self, operand: Operand, tensor: TensorInfo) -> int:
         memory, address = self._allocate(math.prod(tensor.shape) * DTYPES[tensor.dtype].size)
         self._alive.append(memory)
-        self._fixed[operand] = Placed(tensor, (FIXED, address))
+        self._fixed[operand] = Fixed(tensor, address)
         return address
 
     def _upload_constants(self) -> None:
@@ -92,38 +93,28 @@ class BoundWeights:
             tensor = TensorInfo(dtype, shape, contiguous_strides(shape), self.device, 0)
             self._driver.upload(self._keep(Operand("constant", name), tensor), data, self._stream, self.device)
 
-    def _settle(self) -> list[Call]:
+    def _settle(self) -> Wiring:
         """Makes the calls whose results never change, and gives the others."""
-        calls, kinds = list[Call](), dict[Hashable, int]()
-        for kernel, (name, operands), stage in zip(
-            self._kernels, self._model.calls, self._model.stages(self._declared)
-        ):
-            known = list(map(self._known, operands))
-            fixed = [one or Placed(None, NOWHERE) for one in known]
-            varying = [(slot, operand) for slot, operand in enumerate(operands) if known[slot] is None]
-            # As text, since -0.0 == 0.0.
-            kind = kinds.setdefault((name, repr([one and one.given for one in known])), len(kinds))
-            places = [one.place for one in fixed] + [NOWHERE] * (len(kernel.signature.results) + 1)
-            call = Call(
-                name, kernel.signature, kernel.plan_for, fixed, places, kind, varying, stage.results, stage.last_reads
-            )
+        wiring, stages = Wiring(), self._model.stages(self._declared)
+        for kernel, (name, operands), stage in zip(self._kernels, self._model.calls, stages):
+            callee, fixed = Callee(name, kernel.signature, kernel.plan_for), list(map(self._known, operands))
             if stage.is_settled:
-                self._run(call)
+                self._run(callee, [one or Fixed(None) for one in fixed], stage.results)
             else:
-                calls.append(call)
-        return calls
+                wiring.add(callee, operands, fixed, stage)
+        return wiring
 
-    def _known(self, operand: Operand) -> Placed | None:
+    def _known(self, operand: Operand) -> Fixed | None:
         if operand.kind in TENSOR_KINDS:
             return self._fixed.get(operand)
-        return Placed(operand.key, NOWHERE) if operand.kind == "literal" else None
+        return Fixed(operand.key) if operand.kind == "literal" else None
 
-    def _run(self, call: Call) -> None:
-        step = plan_step(call, [one.given for one in call.fixed], self._driver, self.device)
-        addresses = [one.place[1] for one in call.fixed] + [0] * (len(call.signature.results) + 1)
+    def _run(self, callee: Callee, fixed: list[Fixed], results: range) -> None:
+        step = plan_step(callee, [one.given for one in fixed], self._driver, self.device)
+        addresses = [one.address for one in fixed] + [0] * (len(callee.signature.results) + 1)
         scratch = []
         for slot, tensor, size in step.made:
-            if (number := call.results.start + slot - call.signature.first_result) in call.results:
+            if (number := results.start + slot - callee.signature.first_result) in results:
                 addresses[slot] = self._keep(Operand("result", number), tensor)
             else:
                 memory, addresses[slot] = self._allocate(size)

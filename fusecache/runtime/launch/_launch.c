@@ -5,7 +5,7 @@
  */
 #include "_call.h"
 
-#define PROTOCOL 7
+#define PROTOCOL 8
 
 enum Replay { PROGRAM, IS_ALIKE, REQUIRES_GRAD, ALLOCATIONS, CHECK_PAIR, PACK, LAST_PACKED };
 enum Step { FILL, LAUNCH };
@@ -180,32 +180,36 @@ static int run_steps(const Driver* driver, const int64_t* cursor, const char* pa
 
 /* Makes all the calls of a model. Gives None, or the function that failed and its status.
  *
- * The program starts with the words in its table, the context and the number of calls. Each call then has where its
- * steps and its parameters lie after the table, its number of slots, and for each a slot of the model and an offset.
+ * The table has for each call its number of slots, and for each of those a value's number and an offset.
+ *
+ * The program starts with the context and the numbers of calls, values and distinct kernel plans. Then come each call's
+ * plan, each value's slot of the model, each value's offset, and where each plan's steps and parameters lie in the rest.
  */
 static PyObject* run_program(PyObject* Py_UNUSED(module), PyObject* args) {
-  PyObject *entry_points, *program, *bases;
+  PyObject *entry_points, *table, *program, *bases;
   unsigned long long stream;
-  if (!PyArg_ParseTuple(args, "SSSK", &entry_points, &program, &bases, &stream)) return NULL;
+  if (!PyArg_ParseTuple(args, "SSSSK", &entry_points, &table, &program, &bases, &stream)) return NULL;
   Driver driver;
   memcpy(&driver, PyBytes_AsString(entry_points), sizeof driver);
   const uint64_t* const addresses = (const uint64_t*)PyBytes_AsString(bases);
-  const int64_t* const table = (const int64_t*)PyBytes_AsString(program);
-  const char *const shared = (const char*)(table + table[0]), *function = NULL;
+  const int64_t *const head = (const int64_t*)PyBytes_AsString(program), *cursor = (const int64_t*)PyBytes_AsString(table);
+  void* const context = (void*)(uintptr_t)head[0];
+  const int64_t calls = head[1], values = head[2], plans = head[3];
+  const int64_t *const order = head + 4, *const value_slots = order + calls, *const value_offsets = value_slots + values;
+  const int64_t* const starts = value_offsets + values;
+  const char *const rest = (const char*)(starts + 2 * plans), *function = NULL;
   Call call;
   call.stream = (void*)(uintptr_t)stream;
   int status = 0;
   Py_BEGIN_ALLOW_THREADS
-  const int64_t* cursor = table + 3;
-  for (int64_t left = table[2]; left && !status; --left) {
-    const int64_t* const steps = (const int64_t*)(shared + *cursor++);
-    const char* const packed = shared + *cursor++;
-    const int64_t slots = *cursor++;
+  for (int64_t i = 0; i < calls && !status; ++i) {
+    const int64_t slots = *cursor++, *const start = starts + 2 * order[i];
     for (int64_t slot = 0; slot < slots; ++slot, cursor += 2) {
-      call.addresses[slot] = (cursor[0] < 0 ? 0 : addresses[cursor[0]]) + (uint64_t)cursor[1];
+      const int64_t base = value_slots[cursor[0]];
+      call.addresses[slot] = (base < 0 ? 0 : addresses[base]) + (uint64_t)value_offsets[cursor[0]] + (uint64_t)cursor[1];
     }
-    void* const context = (void*)(uintptr_t)table[1];
-    status = run_steps(&driver, steps, packed, &call, call.addresses[slots - 1], context, &function);
+    const int64_t* const steps = (const int64_t*)(rest + start[0]);
+    status = run_steps(&driver, steps, rest + start[1], &call, call.addresses[slots - 1], context, &function);
   }
   Py_END_ALLOW_THREADS
   return status ? Py_BuildValue("si", function, status) : Py_NewRef(Py_None);

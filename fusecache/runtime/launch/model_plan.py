@@ -8,48 +8,25 @@ from __future__ import annotations
 
 import bisect
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...core.dtypes import DTYPES
 from ...core.errors import CallError
 from ...core.formula import evaluate
-from ..bundle.calls import Operand
 from ..bundle.recipes import Recipes
-from ..bundle.signature import Signature
 from ..cuda.interface import Driver
 from ..interop.frameworks import ALIGNMENT, Framework, TensorInfo
 from . import native
 from .binding import Binding
 from .overlap import byte_span, overlaps_itself, share_memory
-from .plan import Launch, Place, Plan
+from .plan import Launch, Plan
 from .usage import Kind, Usage
+from .wiring import ORIGIN, SCRATCH, Callee, Wiring
 
-FIXED = -1  # as the slot of a `Place` whose offset is the whole address
-NOWHERE = FIXED, 0
+_NO_SLOT = -1  # of a value whose offset is its whole address
 _ALIGNMENT = 256
 _COARSEST_STEP = 64 << 20  # bytes between two sizes of workspace
-
-
-class Placed(NamedTuple):
-    """An argument of a kernel."""
-
-    given: Any  # a `TensorInfo`, a number or None
-    place: Place  # by the model's slots
-
-
-class Call(NamedTuple):
-    """A call that depends on the model's inputs."""
-
-    name: str
-    signature: Signature
-    plan_for: Callable[[Driver, int, list[Any]], Plan]
-    fixed: list[Placed]  # for each input of the kernel, what `bind` has settled
-    places: list[Place]  # theirs, and NOWHERE for the kernel's other slots
-    kind: int  # the same for calls whose kernels and `fixed` are alike but for addresses
-    varying: list[tuple[int, Operand]]  # the other inputs, by slot
-    results: range  # the numbers of its outputs
-    last_reads: list[int]  # the results that no later call needs
 
 
 class Step(NamedTuple):
@@ -60,17 +37,20 @@ class Step(NamedTuple):
     made: list[tuple[int, TensorInfo, int]]  # for each allocation, its slot, layout and bytes
 
 
-def plan_step(call: Call, given: list[Any], driver: Driver, device: int) -> Step:
+def plan_step(callee: Callee, given: list[Any], driver: Driver, device: int) -> Step:
     """`given` has each of the kernel's inputs."""
+    name, signature, plan_for = callee
     try:
-        scalars = [given[argument.slot] for argument in call.signature.scalars]
-        settled = [None if one.kind in ("float", "int") else given[one.slot] for one in call.signature.inputs]
-        for argument in call.signature.settings:
+        scalars = [given[argument.slot] for argument in signature.scalars]
+        settled = given + [None] * len(signature.results)
+        for argument in signature.scalars:
+            settled[argument.slot] = None
+        for argument in signature.settings:
             argument.number(given[argument.slot])
-        plan = call.plan_for(driver, device, settled + [None] * len(call.signature.results))
+        plan = plan_for(driver, device, settled)
         launches = plan.with_numbers(scalars)
     except CallError as error:
-        raise CallError(f"in its call of {call.name}: {error}") from None
+        raise CallError(f"in its call of {name}: {error}") from None
     made = [(one.slot, TensorInfo(one.dtype, one.shape, one.strides, device, 0), one.bytes) for one in plan.allocations]
     return Step(plan, launches, made)
 
@@ -103,7 +83,7 @@ class ModelPlan:
     def __init__(
         self,
         recipes: Recipes,
-        calls: Sequence[Call],
+        wiring: Wiring,
         returned: Sequence[int],
         given: Sequence[Any],
         driver: Driver,
@@ -114,69 +94,68 @@ class ModelPlan:
         """`given` is as for `Binding`."""
         binding = Binding(recipes, given, {})
         self.signature = signature = recipes.signature
-        self.driver, self.device, self._given, self._names = driver, device, given, binding.names
+        self.driver, self.device, self._given, self._wiring = driver, device, given, wiring
         self.allocations = binding.allocations
         self.written = binding.case.writes + [one.slot for one in signature.outputs if given[one.slot] is not None]
         self._spans = {one.slot: byte_span(given[one.slot]) for one in binding.tensors}
         for slot in self.written:
             if overlaps_itself(given[slot]):
                 raise CallError(f"argument '{signature.arguments[slot].name}' is written, and overlaps itself")
-        self.calls: list[tuple[Step, list[Place]]] = []  # with a place for each of the kernel's slots
-        self._lay_out(calls, {number: one.slot for number, one in zip(returned, signature.outputs)}, binding)
+        # Where each of the wiring's values lies: the model's slot that has an address, and an offset from that.
+        self._slots, self._offsets = [signature.workspace_slot] * wiring.count, [0] * wiring.count
+        self._slots[ORIGIN] = _NO_SLOT
+        self._steps: list[Step] = []
+        self._order: list[int] = []  # for each call, which of the steps it is
+        outputs = {wiring.results[result]: one.slot for result, one in zip(returned, signature.outputs)}
+        self._lay_out(self._place_inputs(binding.names), outputs, binding)
         self._program: bytes | None = None
-        self._tally = usage.tally({Kind.of(name, binding): 1, **Counter(step.plan.kind for step, _ in self.calls)})
+        kinds = Counter({Kind.of(name, binding): 1})
+        for step, count in Counter(self._order).items():
+            kinds[self._steps[step].plan.kind] += count
+        self._tally = usage.tally(kinds)
 
-    def _lay_out(self, calls: Sequence[Call], outputs: Mapping[int, int], binding: Binding) -> None:
-        shared, workspace, in_workspace = dict[Hashable, Step](), _Workspace(), self.signature.workspace_slot
-        results: dict[int, Placed] = {}
-        scratch: list[list[Place]] = []  # the places of the calls that have a workspace of their own
-        scratch_bytes = 0
-        for call in calls:
-            places = call.places.copy()
-            varying = []
-            for slot, operand in call.varying:
-                given, places[slot] = results[operand.key] if operand.kind == "result" else self._input(operand)
-                varying.append(given)
-            if (step := shared.get(key := (call.kind, *varying))) is None:
-                inputs = [one.given for one in call.fixed]
-                for (slot, _), given in zip(call.varying, varying):
-                    inputs[slot] = given
-                step = shared[key] = plan_step(call, inputs, self.driver, self.device)
-            first, unread = call.results.start - call.signature.first_result, []
-            for slot, tensor, size in step.made:
-                if slot == call.signature.workspace_slot:
-                    scratch.append(places)
+    def _place_inputs(self, names: Mapping[str, Any]) -> list[Any]:
+        """Gives by number what a plan may know of each value, with None for the calls' results."""
+        wiring, slots, offsets = self._wiring, self._slots, self._offsets
+        layouts: list[Any] = [None] * wiring.count
+        for formula, number in wiring.sizes:
+            layouts[number] = evaluate(formula, names)
+        for name, number in wiring.inputs.items():
+            slots[number] = slot = self.signature.input_slots[name]
+            layouts[number] = self._given[slot]
+        for name, items in wiring.items.items():
+            dtype, shape, strides, device, start = self._given[slot := self.signature.input_slots[name]]
+            if min(items) < 0 or max(items) >= shape[0]:
+                raise ValueError("a model takes an item that its input lacks")
+            distance, alike = strides[0] * DTYPES[dtype].size, dict[int, TensorInfo]()
+            for item, number in items.items():
+                slots[number], offsets[number] = slot, item * distance
+                if (misalignment := (start + item * distance) % ALIGNMENT) not in alike:
+                    alike[misalignment] = TensorInfo(dtype, shape[1:], strides[1:], device, misalignment)
+                layouts[number] = alike[misalignment]
+        return layouts
+
+    def _lay_out(self, layouts: list[Any], outputs: Mapping[int, int], binding: Binding) -> None:
+        known, workspace, scratch_bytes = dict[Hashable, int](), _Workspace(), 0
+        steps, order, offsets = self._steps, self._order, self._offsets
+        for callee, fixed, kind, pick_varying, values, last_reads in self._wiring.calls:
+            order.append(step := known.setdefault((kind, *pick_varying(layouts)), len(steps)))
+            if step == len(steps):
+                given = [one.given if one else layouts[number] for one, (number, _) in zip(fixed, values)]
+                steps.append(plan_step(callee, given, self.driver, self.device))
+            for slot, tensor, size in steps[step].made:
+                layouts[number := values[slot][0]] = tensor
+                if number == SCRATCH:
                     scratch_bytes = max(scratch_bytes, size)
-                elif first + slot not in call.results:  # saved for a backward pass, which a model does not have
-                    places[slot] = in_workspace, workspace.take(size)
-                    unread.append(places[slot][1])
+                elif number in outputs:
+                    self._check_output(outputs[number], tensor, binding)
+                    self._slots[number] = outputs[number]
                 else:
-                    if first + slot in outputs:
-                        self._check_output(outputs[first + slot], tensor, binding)
-                        places[slot] = outputs[first + slot], 0
-                    else:
-                        places[slot] = in_workspace, workspace.take(size)
-                    results[first + slot] = Placed(tensor, places[slot])
-            for number in call.last_reads:
-                unread.append(results[number].place[1])
-            for offset in unread:
-                workspace.give_back(offset)
-            self.calls.append((step, places))
-        for places in scratch:
-            places[-1] = in_workspace, workspace.size
+                    offsets[number] = workspace.take(size)
+            for number in last_reads:
+                workspace.give_back(offsets[number])
+        offsets[SCRATCH] = workspace.size
         self.workspace_bytes = _size_class(workspace.size + scratch_bytes)
-
-    def _input(self, operand: Operand) -> tuple[Any, Place]:
-        if operand.kind == "size":
-            return evaluate(operand.key, self._names), NOWHERE
-        tensor = self._given[slot := self.signature.input_slots[operand.key]]
-        if operand.item is None:
-            return tensor, (slot, 0)
-        dtype, shape, strides, device, misalignment = tensor
-        if not 0 <= operand.item < shape[0]:
-            raise ValueError("a model takes an item that its input lacks")
-        offset = operand.item * strides[0] * DTYPES[dtype].size
-        return TensorInfo(dtype, shape[1:], strides[1:], device, (misalignment + offset) % ALIGNMENT), (slot, offset)
 
     def _check_output(self, slot: int, made: TensorInfo, binding: Binding) -> None:
         output, given = self.signature.arguments[slot], self._given[slot]
@@ -199,7 +178,7 @@ class ModelPlan:
                     raise CallError(f"argument '{name}' is written, and overlaps '{other_name}'; pass separate tensors")
 
     def labels(self) -> list[str]:
-        return [one.label for step, _ in self.calls for one in step.plan.steps if isinstance(one, Launch)]
+        return [one.label for step in self._order for one in self._steps[step].plan.steps if isinstance(one, Launch)]
 
     def launch(self, framework: Framework, addresses: list[int], may_be_native: bool) -> None:
         """`addresses` has that of each of the model's slots."""
@@ -207,11 +186,13 @@ class ModelPlan:
         self._tally.count[0] += 1
         if may_be_native and native.can_run_models(driver):
             if self._program is None:
-                self._program = native.program_of(self.calls, driver, self.device)
-            native.run_program(self._program, addresses, stream, driver)
+                places = self._slots, self._offsets
+                self._program = native.program_of(self._steps, self._order, *places, driver.context(self.device))
+            native.run_program(self._wiring.table, self._program, addresses, stream, driver)
             return
-        for step, places in self.calls:
-            launch_step(step, [offset + (slot != FIXED and addresses[slot]) for slot, offset in places], stream)
+        starts = [offset + (slot != _NO_SLOT and addresses[slot]) for slot, offset in zip(self._slots, self._offsets)]
+        for call, step in zip(self._wiring.calls, self._order):
+            launch_step(self._steps[step], [starts[number] + offset for number, offset in call.values], stream)
 
 
 def launch_step(step: Step, addresses: list[int], stream: int) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import struct
 import sys
 import weakref
@@ -17,9 +18,9 @@ from typing import TYPE_CHECKING, Any
 from ..bundle.signature import Signature
 from ..cuda.interface import MAX_MAP_DIMS, Driver
 from ..interop.pytorch import Torch
-from .plan import Launch, Place, Plan
+from .plan import Launch, Plan
 
-_PROTOCOL = 7  # of what the two halves pass each other; an extension left from another version is not used
+_PROTOCOL = 8  # of what the two halves pass each other; an extension left from another version is not used
 _EXCHANGE_API = "__dlpack_c_exchange_api__"
 _FILL, _LAUNCH = 0, 1
 _entry_points_of: weakref.WeakKeyDictionary[Driver, bytes] = weakref.WeakKeyDictionary()
@@ -102,24 +103,23 @@ def can_run_models(driver: Driver) -> bool:
     return is_installed() and bool(_entry_points(driver))
 
 
-def program_of(calls: Sequence[tuple[Any, Sequence[Place]]], driver: Driver, device: int) -> bytes:
-    """A model's calls as `run_program` in `_launch.c` reads them. Each is a `Step`, and a place for each slot."""
-    starts: dict[int, tuple[int, int]] = {}  # of a step's words and of its parameters, after the table of calls
-    table, shared = [0, driver.context(device), len(calls)], bytearray()
-    for step, places in calls:
-        if id(step) not in starts:
-            words, packed = _words(_step_words(step.plan)), _packed(step.launches)
-            starts[id(step)] = len(shared), len(shared) + len(words)
-            shared += words + packed + bytes(-len(packed) % 8)
-        table += *starts[id(step)], len(places)
-        for place in places:
-            table += place
-    table[0] = len(table)
-    return _words(table) + shared
+def table_of(calls: Sequence[Sequence[tuple[int, int]]]) -> bytes:
+    """The values of a model's calls, as `run_program` in `_launch.c` reads them."""
+    return _words([word for values in calls for word in (len(values), *itertools.chain(*values))])
 
 
-def run_program(program: bytes, addresses: list[int], stream: int, driver: Driver) -> None:
-    if failure := _extension.run_program(_entry_points(driver), program, _words(addresses), stream):
+def program_of(steps: Sequence[Any], order: list[int], slots: list[int], offsets: list[int], context: int) -> bytes:
+    """All else that `run_program` needs, from a `ModelPlan`."""
+    starts, shared = list[int](), bytearray()
+    for step in steps:
+        words, packed = _words(_step_words(step.plan)), _packed(step.launches)
+        starts += len(shared), len(shared) + len(words)
+        shared += words + packed + bytes(-len(packed) % 8)
+    return _words([context, len(order), len(slots), len(steps), *order, *slots, *offsets, *starts]) + shared
+
+
+def run_program(table: bytes, program: bytes, addresses: list[int], stream: int, driver: Driver) -> None:
+    if failure := _extension.run_program(_entry_points(driver), table, program, _words(addresses), stream):
         raise driver.failure(*failure)
 
 
