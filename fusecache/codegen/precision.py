@@ -18,10 +18,13 @@ class Precision:
     def __init__(self) -> None:
         self._deciding: set[Value] = set()  # a comparison or a rounding to an integer depends on them
         self._showing: set[Value] = set()  # they reach a wide result through exact steps alone
+        self._not_factors: set[Value] = set()  # something other than a multiplication reads them
 
     def analyse(self, roots: Iterable[Value]) -> None:
         for value in reversed(postorder(roots)):
             op = value.op if isinstance(value, Compute) else ""
+            if op != "mul":
+                self._not_factors.update(value.args)
             if op.startswith("round_"):
                 continue  # a narrow float hides two ulps of f32
             if value in self._deciding or _decides(value):
@@ -36,6 +39,10 @@ class Precision:
 
     def may_approximate(self, value: Value) -> bool:
         return value.dtype == F32 and value not in self._deciding and value not in self._showing
+
+    def is_only_a_factor(self, value: Value) -> bool:
+        """The accuracy rule allows a multiplication twice the error that it makes, which leaves its factor some more."""
+        return value not in self._not_factors
 
 
 def _decides(value: Value) -> bool:

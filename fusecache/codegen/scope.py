@@ -228,7 +228,8 @@ class Scope:
 
     def _operation(self, value: Compute, args: list[Code]) -> Code:
         op, operand = OPS[value.op], value.args[-1].dtype
-        erf = _erf_beside_one(value) if self.context.precision.may_approximate(value) else None
+        precision = self.context.precision
+        erf = _erf_beside_one(value) if precision.may_approximate(value) and precision.is_only_a_factor(value) else None
         if erf and self.context.uses[erf] == 1 and (argument := self.bound(erf.args[0])):
             return Code(f"fc::one_plus_erf({argument.text})")
         indices = [_as_index(arg) for arg in value.args] if op.typing == "test" or value.op == "cast" else [None]

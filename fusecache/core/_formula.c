@@ -1,9 +1,10 @@
 /* `walk` of formula.py in C, since a call with new sizes evaluates thousands of parts. The operators stay Python's. */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
+#include <string.h>
 
 typedef struct {
-  PyObject *operators, *of_two_operands, *names;
+  PyObject *operators, *names;
 } Tables;
 
 static PyObject* walk(const Tables* tables, PyObject* formula);
@@ -22,30 +23,37 @@ static PyObject* choose(const Tables* tables, PyObject* formula) {
   return holds < 0 ? NULL : walk_operand(tables, formula, holds ? 2 : 3);
 }
 
-static int is_named(PyObject* name, const char* text) { return PyUnicode_Check(name) && !PyUnicode_CompareWithASCIIString(name, text); }
-
-static PyObject* apply_to_two(const Tables* tables, PyObject* name, PyObject* formula) {
-  PyObject* const left = walk_operand(tables, formula, 1);
-  PyObject* const right = left ? walk_operand(tables, formula, 2) : NULL;
-  PyObject* result = NULL;
-  if (right) {
-    /* The table has these as functions in Python, for a divisor of 0. */
-    const int divides = PyLong_CheckExact(right) && PyObject_IsTrue(right);
-    PyObject* function = NULL;
-    if (divides && is_named(name, "div")) result = PyNumber_FloorDivide(left, right);
-    else if (divides && is_named(name, "mod")) result = PyNumber_Remainder(left, right);
-    else if ((function = PyObject_GetItem(tables->of_two_operands, name))) result = PyObject_CallFunctionObjArgs(function, left, right, NULL);
-    Py_XDECREF(function);
+/* The table has the commonest operators of sizes too, but as functions in Python, or a call away. */
+static PyObject* apply_to_two(const Tables* tables, PyObject* name, const char* text, PyObject* left, PyObject* right) {
+  if (!strcmp(text, "mul")) return PyNumber_Multiply(left, right);
+  if (!strcmp(text, "add")) return PyNumber_Add(left, right);
+  if (PyLong_CheckExact(right) && PyObject_IsTrue(right)) {
+    if (!strcmp(text, "div")) return PyNumber_FloorDivide(left, right);
+    if (!strcmp(text, "mod")) return PyNumber_Remainder(left, right);
   }
-  Py_XDECREF(left);
-  Py_XDECREF(right);
+  PyObject* const function = PyObject_GetItem(tables->operators, name);
+  PyObject* const result = function ? PyObject_CallFunctionObjArgs(function, left, right, NULL) : NULL;
+  Py_XDECREF(function);
+  return result;
+}
+
+static PyObject* fold(const Tables* tables, PyObject* name, const char* text, PyObject* formula, Py_ssize_t count) {
+  PyObject* result = walk_operand(tables, formula, 1);
+  for (Py_ssize_t place = 2; result && place <= count; ++place) {
+    PyObject *const left = result, *const right = walk_operand(tables, formula, place);
+    result = right ? apply_to_two(tables, name, text, left, right) : NULL;
+    Py_DECREF(left);
+    Py_XDECREF(right);
+  }
   return result;
 }
 
 static PyObject* apply(const Tables* tables, PyObject* name, PyObject* formula) {
+  const char* const text = PyUnicode_AsUTF8AndSize(name, NULL);
   const Py_ssize_t count = PySequence_Size(formula) - 1;
-  if (count == 2) return apply_to_two(tables, name, formula);
-  if (is_named(name, "if")) return choose(tables, formula);
+  if (!text) return NULL;
+  if (count == 2 || (count > 2 && (!strcmp(text, "mul") || !strcmp(text, "add")))) return fold(tables, name, text, formula, count);
+  if (!strcmp(text, "if")) return choose(tables, formula);
   PyObject* const function = PyObject_GetItem(tables->operators, name);
   PyObject* operands = function ? PyTuple_New(count) : NULL;
   for (Py_ssize_t i = 0; operands && i < count; ++i) {
@@ -75,13 +83,13 @@ static PyObject* walk(const Tables* tables, PyObject* formula) {
 }
 
 static PyObject* walk_with(PyObject* module, PyObject* const* args, Py_ssize_t count) {
-  if (count != 4) return PyErr_Format(PyExc_TypeError, "expected two tables of operators, a formula and names");
-  const Tables tables = {args[0], args[1], args[3]};
-  return walk(&tables, args[2]);
+  if (count != 3) return PyErr_Format(PyExc_TypeError, "expected the operators, a formula and names");
+  const Tables tables = {args[0], args[2]};
+  return walk(&tables, args[1]);
 }
 
 static PyMethodDef methods[] = {
-    {"walk_with", (PyCFunction)(void (*)(void))walk_with, METH_FASTCALL, "The value of a formula."},
+    {"walk", (PyCFunction)(void (*)(void))walk_with, METH_FASTCALL, "The value of a formula."},
     {NULL, NULL, 0, NULL},
 };
 static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_formula", .m_methods = methods};

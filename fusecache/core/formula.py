@@ -25,7 +25,7 @@ LEADING, MULTIPROCESSORS = "...", "gpu.multiprocessors"
 F32_OVERFLOW = 2.0**128 - 2.0**103
 _MAX_PARTS = 20_000  # of one formula; with the limit on constants, this bounds the size of any value
 _MAX_DEPTH = 300  # evaluating recurses
-_WORTH_SHARING = 100  # characters of a formula's repr
+_WORTH_SHARING = 300  # characters of a formula's repr
 
 
 def _shift(divisor: int) -> int:
@@ -180,10 +180,8 @@ def walk(formula: Formula, names: Mapping[str, Any]) -> Any:
 
 def _fastest_walk() -> Callable[[Formula, Mapping[str, Any]], Any]:
     try:
-        return functools.partial(
-            importlib.import_module("._formula", __package__).walk_with, OPERATORS, _OF_TWO_OPERANDS
-        )
-    except ImportError:
+        return functools.partial(importlib.import_module("._formula", __package__).walk, OPERATORS)
+    except (ImportError, AttributeError):  # the second from an extension that another version left
         return walk
 
 

@@ -17,10 +17,11 @@ def is_short(dtype, compute):
 
 def test_it_is_taken_only_where_the_last_bits_cannot_show():
     assert is_short("bf16", "y = F.gelu(x)")
-    assert is_short("f16", "y = 1 + x.erf()")
+    assert is_short("f16", "y = x * (1 + x.erf())")
+    assert not is_short("f16", "y = 1 + x.erf()")
     assert not is_short("f32", "y = F.gelu(x)")
     assert not is_short("bf16", "y = F.gelu(x).floor()")
-    assert not is_short("bf16", "y = 2 + x.erf()")
+    assert not is_short("bf16", "y = x * (2 + x.erf())")
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("f16", torch.half)])

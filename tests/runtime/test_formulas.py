@@ -3,6 +3,7 @@ import pytest
 from fusecache.core.formula import OPERATORS, evaluate, walk, with_shared_parts
 
 LONG = ["max", ["div", "a_dim_with_a_long_name", 3], ["mod", "another_dim_with_a_long_name", 7], ["abs", "third"]]
+LONG += [["sub", "third", 1000 + number] for number in range(10)]
 
 
 def test_a_shared_part_is_evaluated_once_and_again_when_any_of_its_names_changes(monkeypatch):
@@ -21,6 +22,7 @@ def test_both_walks_give_the_same_values_and_errors(function):
     names = {"n": -7, "zero": 0, "x": 1.5}
     for formula, expected in (
         (("add", ["div", "n", 2], ("mod", "n", "zero"), 2**70), 2**70 - 11),
+        (["mul", "n", "x", ["add", 1, 2, True], 2], -84.0),
         (["if", ["lt", "x", 2.0], ["neg", "x"], "absent"], -1.5),
         (["if", "zero", "absent", ["all"]], True),
         (with_shared_parts(["max", *[["mul", "n", "n"]] * 99]), 49),

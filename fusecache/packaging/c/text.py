@@ -27,12 +27,12 @@ def identifier(name: str) -> str:
 
 
 def parameter(name: str, slot: int, library: str) -> str:
-    """The spec's own name, where that can be nothing else in a program that includes the header."""
+    """The spec's own name, where that can be nothing else in a program that includes the header. Else a number leads."""
     is_safe = (
         re.fullmatch(rf"(?!argument_\d|fc_|fusecache_|{library}_)[a-z][a-z0-9_]*(?<!_t)", name)
         and name not in _RESERVED
     )
-    return name if is_safe else f"argument_{slot + 1}"
+    return name if is_safe else "_".join(["argument", str(slot + 1), *re.findall("[A-Za-z0-9]+", name)])
 
 
 def string(text: str, is_whole: bool = False) -> str:

@@ -107,7 +107,10 @@ class Choice:
         self.described, self.kind = described, described["kind"]
         if self.kind not in ("launch", "fill", "skip"):
             raise too_new("step", self.kind)
-        self.guards = _checked(described["guards"])
+
+    @cached_property
+    def guards(self) -> list[Formula]:
+        return _checked(self.described["guards"])
 
     @cached_property
     def parameters(self) -> Parameters:
