@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import json
 import statistics
 import tempfile
@@ -153,6 +154,7 @@ class Timed:
             ]
             exact = [self.in_pytorch(own)() for own in widened]
         del widened
+        gc.collect()  # else the garbage of capturing sets off a full collection inside the time
         torch.cuda.synchronize()
         start = time.perf_counter()
         bound = fusecache.load(self.bundle)[self.name].bind(self.module.state_dict())

@@ -167,6 +167,14 @@ def test_a_backward_is_held_to_autograd(forward, right, wrong):
         assert compare_with_autograd(*specs).verdict == verdict
 
 
+@pytest.mark.parametrize(
+    "compute", ["y = where(x > 0, x, -0.3) * x", "y = x.clone()\ny[0] = 0.3\ny = y * x", "y = x / x * 2**40"]
+)
+def test_neither_a_rounded_constant_nor_autograds_own_error_makes_a_derived_gradient_wrong(compute):
+    (spec,) = parse_specs(spec_text(["x: bf16[m, n]"], ["y: bf16[m, n]"], compute, "backward = true"))
+    assert compare_with_autograd(spec, spec.derived[-1]) == ([], [])
+
+
 def test_a_backward_gets_saved_tensors_sizes_and_optional_tensors():
     x, y, grad_x, grad_y = (f"{name}: f32[..., n]" for name in ("x", "y", "grad_x", "grad_y"))
     weight, total = "w: f32[n] = None", "total: f32[..., 1]"

@@ -26,6 +26,11 @@ class Rounding(enum.Enum):
     COMPARED = enum.auto()  # and both sides of every comparison, as a kernel does where one may need rounding
     EAGER = enum.auto()  # after every op: this is plain PyTorch
     NEVER = enum.auto()  # for derivatives
+    NUMBERS = enum.auto()  # for derived ones: only numbers, as in `where(mask, x, 0.3)`, which a program holds rounded
+
+    @property
+    def of_tensors(self) -> bool:
+        return self not in (Rounding.NEVER, Rounding.NUMBERS)
 
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "not_equal", "less", "less_equal", "greater", "greater_equal"}
@@ -70,7 +75,7 @@ def _rounded(item: Any, dtype: torch.dtype) -> Any:
 
 def as_taken(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: torch.dtype, rounding: Rounding) -> Any:
     """An op's arguments, after the roundings that come before it. `result` is the dtype that the op gives."""
-    if group(name) in ("Matrix products", "Convolutions", "Attention"):
+    if rounding.of_tensors and group(name) in ("Matrix products", "Convolutions", "Attention"):
         added = (2, "bias") if group(name) == "Convolutions" else _ADDED_TO_MATMUL.get(name, ())
 
         def operand(place: int | str, item: Any) -> Any:
@@ -80,7 +85,8 @@ def as_taken(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: t
     if name in ("linspace", "logspace"):  # their dtype is only the result's
         return args, kwargs
     items = leaves((args, kwargs))
-    if isinstance(items[0], Wide) and any(isinstance(item, torch.dtype) for item in items):  # as in `sum(dtype=)`
+    has_dtype = any(isinstance(item, torch.dtype) for item in items)  # as in `sum(dtype=)`
+    if rounding.of_tensors and isinstance(items[0], Wide) and has_dtype:
         return mapped(lambda item: _rounded(item, result) if item is items[0] else item, (args, kwargs))
     if name in _COMPARISONS:
         result = torch.result_type(*map(declared, items[:2]))
@@ -92,7 +98,7 @@ def as_taken(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: t
     def taken(item: Any) -> Any:
         if not isinstance(item, Wide):
             return _rounded(item, result) if name in _COMPARISONS else selected(item, result)
-        is_operand = item.dtype != torch.bool and item not in indices
+        is_operand = rounding.of_tensors and item.dtype != torch.bool and item not in indices
         return _rounded(item, result) if is_operand and (rounds_all or item.dtype != result) else item
 
     return mapped(taken, (args, kwargs))

@@ -1,11 +1,12 @@
 """Checks a `backward`, written or derived, against autograd's gradient of the forward body.
 
-Both run in float64 with no rounding, so that a small term that is missing cannot hide in rounding error.
+Both run in float64 and round no tensor, so that a small term that is missing cannot hide in rounding error.
 """
 
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,6 +26,9 @@ from ..samples import constants, draw_inputs, with_planted, with_sentinels
 from .differences import Rounding
 from .meaning import Comparison, on_small_calls, show_difference
 from .walk import NotComparable, Walk
+
+# A difference counts only at this many times autograd's own error, of which one sample may be far too small.
+_ABOVE_NOISE = 2**16
 
 
 def compare_with_autograd(forward: KernelSpec, backward: KernelDefinition) -> Comparison:
@@ -57,13 +61,14 @@ def difference(forward: KernelSpec, case: Case, backward: KernelDefinition, valu
     for name in floats:  # 16-bit values often tie, and at a tie there is no derivative either
         values[name] = (values[name].double() * (1 - noise(values[name]).abs() / 4096)).requires_grad_()
     with torch.enable_grad():
-        results = Walk(forward, case, values, Rounding.NEVER).results()
+        rounding = Rounding.NEVER if isinstance(backward, KernelSpec) else Rounding.NUMBERS
+        results = Walk(forward, case, values, rounding).results()
         outputs = {output.name: results[output.name] for output in forward.outputs}
         taken = {argument.name for argument in backward.inputs}
         seeds = {name: noise(output) for name, output in outputs.items() if GRADIENT + name in taken}
         loss = sum(((outputs[name] * seed).sum() for name, seed in seeds.items()), torch.zeros((), requires_grad=True))
         try:
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward(retain_graph=True)  # type: ignore[no-untyped-call]
         except RuntimeError as error:
             raise NotComparable(f"autograd refuses it: {str(error).splitlines()[0]}") from None
     known = values | outputs | {GRADIENT + name: seed for name, seed in seeds.items()}
@@ -85,12 +90,21 @@ def difference(forward: KernelSpec, case: Case, backward: KernelDefinition, valu
         ours = gradients[buffer.name].reshape(theirs.shape).double()
         # For 16 bits too: the only error here is that of a constant written with few digits.
         relative, absolute = DEFAULT_TOLERANCES["f16" if buffer.dtype.is_narrow else "f32"]
-        if (wrong := ~ours.isclose(theirs, relative, absolute) & theirs.isfinite()).any():
+        wrong = ~ours.isclose(theirs, relative, absolute) & theirs.isfinite()
+        if wrong.any():
+            wrong &= ~((ours - theirs).abs() <= _ABOVE_NOISE * (_rounded_otherwise(loss, values[name]) - theirs).abs())
+        if wrong.any():
             shown = show_difference(wrong, ours, theirs, "autograd")
             return f"{backward.name}'s '{buffer.name}' differs from autograd {shown}"
         if theirs.numel() and not theirs.isfinite().any():
             raise NotComparable(f"autograd gives no finite gradient for '{name}' on these inputs: add `samples`")
     return ""
+
+
+def _rounded_otherwise(loss: Tensor, leaf: Tensor) -> Tensor:
+    """Autograd's gradient again. Where large terms cancel, as for `x / x`, it is only rounding error, and changes."""
+    (scaled,) = torch.autograd.grad(loss, leaf, torch.full_like(loss, math.pi), True, materialize_grads=True)
+    return scaled / math.pi
 
 
 def derived_gradients(spec: KernelSpec, case: int, values: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -78,7 +78,7 @@ class Walk(Eager):
             tensor = value.values
         else:
             tensor = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
-        return rounded(tensor, dtype if rounds and self._rounding is not Rounding.NEVER else wide_dtype(dtype))
+        return rounded(tensor, dtype if rounds and self._rounding.of_tensors else wide_dtype(dtype))
 
     def _stored(self, target: Wide, value: Any) -> Tensor:
         is_held = target.is_input or any(_is_alias(target.values, held) for held in self._held)
@@ -134,7 +134,7 @@ class Walk(Eager):
 
     def _passed(self, tensor: Any, shape: Shape) -> Any:
         memory = tensor.values.new_empty(0).set_(tensor.values.untyped_storage())
-        if not tensor.is_input and self._rounding is not Rounding.NEVER:
+        if not tensor.is_input and self._rounding.of_tensors:
             self._held.append(Wide(memory.copy_(rounded(memory, tensor.dtype)), tensor.dtype))
         return self._view(tensor, tensor.values.reshape(constant_shape(shape)))
 
