@@ -41,7 +41,7 @@ class Precision:
         return value.dtype == F32 and value not in self._deciding and value not in self._showing
 
     def is_only_a_factor(self, value: Value) -> bool:
-        """The accuracy rule allows a multiplication twice the error that it makes, which leaves its factor some more."""
+        """The accuracy rule allows a multiplication twice the error that it makes, so its factor may err more."""
         return value not in self._not_factors
 
 

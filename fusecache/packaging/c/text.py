@@ -27,7 +27,7 @@ def identifier(name: str) -> str:
 
 
 def parameter(name: str, slot: int, library: str) -> str:
-    """The spec's own name, where that can be nothing else in a program that includes the header. Else a number leads."""
+    """The spec's own name, where that can be nothing else in a program that includes the header, or a numbered one."""
     is_safe = (
         re.fullmatch(rf"(?!argument_\d|fc_|fusecache_|{library}_)[a-z][a-z0-9_]*(?<!_t)", name)
         and name not in _RESERVED
