@@ -29,12 +29,12 @@ _WORTH_SHARING = 300  # characters of a formula's repr
 
 
 def _shift(divisor: int) -> int:
-    return max(divisor - 1, 0).bit_length()
+    return (divisor - 1).bit_length() if divisor > 0 else 0
 
 
 def _magic(divisor: int) -> int:
     """The m for which `(umulhi(n, m) + n) >> _shift(divisor)` is `n // divisor` for all n below 2^31."""
-    return ((1 << 32) * ((1 << _shift(divisor)) - divisor)) // divisor + 1 if divisor > 0 else 0
+    return (((1 << _shift(divisor)) - divisor) << 32) // divisor + 1 if divisor > 0 else 0
 
 
 def _power(base: float, exponent: float) -> float:

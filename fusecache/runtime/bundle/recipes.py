@@ -28,10 +28,8 @@ class TensorMapRecipe(NamedTuple):
     position: int
     tensor: str
     element_bytes: int
-    start: Formula  # in bytes from the tensor's address
-    sizes: list[Formula]
-    strides: list[Formula]
-    box: list[Formula]
+    rank: int
+    formulas: list[Formula]  # its start in bytes from the tensor's address, its box, its sizes and its strides
 
 
 class Parameters:
@@ -85,8 +83,8 @@ class Parameters:
             name, dtype, start, sizes, strides, box = details
             if not 1 <= len(sizes) == len(box) == len(strides) + 1 <= MAX_MAP_DIMS:
                 raise ValueError("a tensor map has no proper rank")
-            formulas = check(start), _checked(sizes), _checked(strides), _checked(box)
-            self.tensor_maps.append(TensorMapRecipe(position, name, DTYPES[dtype].size, *formulas))
+            formulas = _checked([start, *box, *sizes, *strides])
+            self.tensor_maps.append(TensorMapRecipe(position, name, DTYPES[dtype].size, len(box), formulas))
             return "Q" * TENSOR_MAP_WORDS
         if kind not in ("size", "number"):
             raise too_new("parameter", kind)

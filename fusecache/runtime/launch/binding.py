@@ -47,6 +47,9 @@ class Binding(Sizes):
                 raise self._mismatch(argument, f" with at most {MAX_LEADING_DIMS} leading dims that cannot be merged")
             names[f"{name}.folds"] = len(merged)
             strides = (merged[0][1], *strides[count:])
+        elif 0 not in shape and 1 not in shape:
+            names.update(zip(argument.stride_names, strides))
+            return
         dense = 1
         for position in range(len(strides) - 1, -1, -1):
             size = names[argument.size_names[position]]

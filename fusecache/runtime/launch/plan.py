@@ -141,12 +141,12 @@ class Plan:
         return Launch(function, geometry, prepared, parameters, values, pointers, maps, label, twin)
 
     def _tensor_map(self, recipe: TensorMapRecipe) -> tuple[int, Place, TensorMapLayout]:
-        names = itertools.repeat(self.names)
-        sizes, strides, box = [tuple(map(evaluate, part, names)) for part in (recipe.sizes, recipe.strides, recipe.box)]
-        if min(sizes + strides) <= 0 or max(sizes + strides) >= 2**40 or min(box) <= 0 or max(box) > 256:
+        position, tensor, element_bytes, rank, formulas = recipe
+        start, *numbers = map(evaluate, formulas, itertools.repeat(self.names))
+        box, sizes, strides = tuple(numbers[:rank]), tuple(numbers[rank : 2 * rank]), tuple(numbers[2 * rank :])
+        if min(numbers) <= 0 or max(numbers) >= 2**40 or max(box) > 256:
             raise ValueError("a tensor map has no proper layout")
-        place = self._place(recipe.tensor, evaluate(recipe.start, self.names))
-        return recipe.position, place, TensorMapLayout(recipe.element_bytes, sizes, strides, box)
+        return position, self._place(tensor, start), TensorMapLayout(element_bytes, sizes, strides, box)
 
     def spans(self) -> dict[int, tuple[int, int]]:
         """By slot, the bytes of each tensor that the call brings, from its address."""
