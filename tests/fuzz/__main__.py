@@ -96,7 +96,7 @@ def main():
         f"{f' {sorted(failed)}' * bool(failed)}; of the elements {free:.1%} may be anything and {nan:.1%} are NaN"
     )
     if options.gradients:
-        print(f"{totals['compared with autograd']} were compared with autograd")
+        print(f"{totals['refused']} were refused, and {totals['compared with autograd']} were compared with autograd")
     if launches := sorted(key for key in totals if key.startswith("ran ")):
         print("launches:", ", ".join(f"{totals[key]} {key.removeprefix('ran ')}" for key in launches))
     return bool(failed)

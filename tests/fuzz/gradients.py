@@ -30,7 +30,7 @@ def compare_gradients(example, random, stage="run"):
         return _compare(example, random, stage)
     except SpecError as error:
         if any(reason in error.message for reason in _RIGHTLY_REFUSED):
-            return Counter()
+            return Counter(refused=1)
         raise
 
 
