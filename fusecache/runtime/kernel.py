@@ -7,7 +7,6 @@ the first doubt. `Kernel` does that in Python, with `launch/repeats.py`, and `Na
 
 from __future__ import annotations
 
-import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -20,6 +19,7 @@ from .cuda.interface import Driver
 from .foreach import Foreach
 from .interop import autograd
 from .interop.arrays import Arrays
+from .interop.dynamo import Untraced
 from .interop.frameworks import Framework, stream_handle
 from .interop.pytorch import Torch
 from .launch import native
@@ -53,9 +53,7 @@ class Kernel:
         self._plans: OrderedDict[Any, Plan] = OrderedDict()
         self._repeats: Repeats | None = None  # once a call has brought PyTorch's tensors
         self._replays: OrderedDict[bytes, tuple[Any, ...]] = OrderedDict()  # what C knows of repeat calls
-        self._foreach: Callable[..., Any] | None = None
-        self._foreach_unseen: Callable[..., Any] | None = None
-        self._unseen_by_dynamo: Callable[..., Any] | None = None
+        self._foreach = Foreach(self)
 
     @property
     def pytorch(self) -> Torch:
@@ -101,11 +99,8 @@ class Kernel:
 
     def foreach(self, /, *args: Any, **kwargs: Any) -> Any:
         """A call for each item of the arguments that are lists. It gives a list for each output."""
-        run = self._foreach = self._foreach or Foreach(self).run
-        if "torch._dynamo" in sys.modules:  # which must not trace the runtime
-            run = self._foreach_unseen = self._foreach_unseen or sys.modules["torch"].compiler.disable(run)
         try:
-            return run(args, kwargs)
+            return _FOREACH.get()(self._foreach, args, kwargs)
         except CallError as error:
             raise self.named(error) from None
 
@@ -138,12 +133,7 @@ class Kernel:
 
     def _call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], key: Any, with_saved: bool = False) -> Any:
         """The general path. With a `key`, a repeat of this call will find its plan under that key."""
-        if "torch._dynamo" not in sys.modules:
-            return self._general(args, kwargs, key, with_saved)
-        # torch.compile must run a plain call as it is, rather than trace the runtime.
-        if self._unseen_by_dynamo is None:
-            self._unseen_by_dynamo = sys.modules["torch"].compiler.disable(self._general)
-        return self._unseen_by_dynamo(args, kwargs, key, with_saved)
+        return _GENERAL.get()(self, args, kwargs, key, with_saved)
 
     def _general(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], key: Any, with_saved: bool) -> Any:
         signature = self.signature
@@ -222,6 +212,9 @@ class Kernel:
                 raise self.backend.bundle.damaged(error) from error
             remember(self._plans, key, plan)
         return plan
+
+
+_GENERAL, _FOREACH = Untraced(Kernel._general), Untraced(Foreach.run)
 
 
 class NativeKernel(native.Replayer, Kernel):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,6 +12,7 @@ from .backend import Backend
 from .bundle.calls import Calls, Weight
 from .bundle.recipes import Recipes
 from .interop.arrays import Arrays
+from .interop.dynamo import Untraced
 from .interop.frameworks import Allocation, stream_handle
 from .interop.pytorch import Torch
 from .kernel import Kernel
@@ -73,7 +73,6 @@ class BoundModel:
         self.model, self._weights = model, weights
         self.__name__, self.__doc__ = model.__name__, model.__doc__
         self._plans: OrderedDict[Any, ModelPlan] = OrderedDict()
-        self._unseen_by_dynamo: Callable[..., Any] | None = None
 
     def __repr__(self) -> str:
         return f"<bound model {self.model.signature.text}>"
@@ -82,12 +81,7 @@ class BoundModel:
         return self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" not in sys.modules or not sys.modules["torch"].compiler.is_dynamo_compiling():
-            return self._call(args, kwargs)
-        # torch.compile must run the call as it is, rather than trace the runtime.
-        if self._unseen_by_dynamo is None:
-            self._unseen_by_dynamo = sys.modules["torch"].compiler.disable(self._call)
-        return self._unseen_by_dynamo(args, kwargs)
+        return _CALL.get()(self, args, kwargs)
 
     def launches(self, /, *args: Any, **kwargs: Any) -> list[str]:
         """The schedule of each launch that a call with these arguments would make. Nothing runs."""
@@ -161,3 +155,6 @@ class BoundModel:
             framework.mark_written([values[slot] for slot in plan.written])
         if self._weights.written:
             self._weights.mark_written()
+
+
+_CALL = Untraced(BoundModel._call)

@@ -1,6 +1,9 @@
 import io
 import math
 import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -148,6 +151,26 @@ def test_a_plain_call_under_compile_is_a_graph_break_with_the_right_result(kerne
     for _ in range(5):
         x = rand(8)
         assert torch.equal(compiled(x), x * 2 + x + 1)
+
+
+def test_a_plain_call_compiles_while_another_thread_imports(kernels):
+    done, names = threading.Event(), []
+
+    def keep_importing():
+        while not done.wait(1e-4):
+            names.append(f"imported_meanwhile_{len(names)}")
+            sys.modules[names[-1]] = math
+
+    torch.compiler.reset()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(keep_importing)
+        try:
+            result = torch.compile(lambda x: kernels.add(x * 2, x), backend="eager")(x := rand(8))
+        finally:
+            done.set()
+    for name in names:
+        del sys.modules[name]
+    assert torch.equal(result, x * 2 + x)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
