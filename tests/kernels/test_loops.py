@@ -138,6 +138,15 @@ def test_a_shifted_sum_in_parts_keeps_infinities_and_digits(compute):
     assert_right(spec, {"m": 600, "n": 8}, "resident", SPLIT, with_special_columns)
 
 
+def test_a_column_that_one_thread_covers_has_no_exchange():
+    (spec,) = parse_specs(spec_text(["x: bf16[m, 8, n]"], ["y: bf16[m, n]"], "y = x.sum(1)"))
+    case = plan_kernel(spec).cases[0]
+    (step,) = dispatched(case, guard_names(spec, case.case, {"m": 4096, "n": 4096}))[0].steps
+    for unroll, exchanges in ((8, False), (2, True)):
+        choice = step.vectorized(step.scheduling.option(ColumnSchedule(4, unroll, 512)), True)[0]
+        assert ("reduce_down_block" in choice.code.source.text) == exchanges
+
+
 def test_a_resident_column_adds_each_pair_once():
     inputs, compute = ["x: f32[n]", "centres: f32[16]"], "y = (x[None] - centres[:, None]).abs().sum(0)"
     (spec,) = parse_specs(spec_text(inputs, ["y: f32[n]"], compute))

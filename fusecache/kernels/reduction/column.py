@@ -122,7 +122,9 @@ class ColumnScheduler(Scheduler[ColumnSchedule]):
             width = maximum(threads // power_of_two_above(needed), 1)
             lines = maximum(lift(WARP) // width, 1)  # in a warp
             return Launch(width, ceil_div(needed, lines) * lines, schedule.threads)
-        down = minimum(power_of_two_above(ceil_div(self._longest, 2 * schedule.unroll)), self._deepest(schedule))
+        down = power_of_two_above(ceil_div(self._longest, 2 * schedule.unroll))
+        if down != 1:  # a block of one line must be known as such, so that its code has no loop and no exchange
+            down = minimum(down, self._deepest(schedule))
         return Launch(threads // down, down, schedule.threads)
 
     def _deepest(self, schedule: ColumnSchedule) -> Expr:
