@@ -23,7 +23,7 @@ static PyObject* choose(const Tables* tables, PyObject* formula) {
   return holds < 0 ? NULL : walk_operand(tables, formula, holds ? 2 : 3);
 }
 
-/* The table has the commonest operators of sizes too, but as functions in Python, or a call away. */
+/* The commonest operators of sizes skip the table, whose functions for them are written in Python. */
 static PyObject* apply_to_two(const Tables* tables, PyObject* name, const char* text, PyObject* left, PyObject* right) {
   if (!strcmp(text, "mul")) return PyNumber_Multiply(left, right);
   if (!strcmp(text, "add")) return PyNumber_Add(left, right);

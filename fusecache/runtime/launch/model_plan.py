@@ -118,7 +118,7 @@ class ModelPlan:
         """Gives by number what a plan may know of each value, with None for the calls' results."""
         wiring, slots, offsets = self._wiring, self._slots, self._offsets
         layouts: list[Any] = [None] * wiring.count
-        for formula, number in wiring.sizes:
+        for formula, number in wiring.sizes.values():
             layouts[number] = evaluate(formula, names)
         for name, number in wiring.inputs.items():
             slots[number] = slot = self.signature.input_slots[name]

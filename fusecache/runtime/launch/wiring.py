@@ -51,15 +51,14 @@ class Wiring:
         # The number of each value, by where it comes from.
         self.inputs: dict[str, int] = {}
         self.items: dict[str, dict[int, int]] = {}  # along an input's first dim
-        self.sizes: list[tuple[Formula, int]] = []
+        self.sizes: dict[str, tuple[Formula, int]] = {}  # by the formula's text, since a list is no key
         self.results: dict[int, int] = {}
-        self._sizes_by_text: dict[str, int] = {}
         self._kinds: dict[Hashable, int] = {}
 
     def add(self, callee: Callee, operands: Sequence[Operand], fixed: list[Fixed | None], stage: Stage) -> None:
         values = [(ORIGIN, one.address) if one else (self._number(operand), 0) for operand, one in zip(operands, fixed)]
         varying = [number for number, _ in values if number != ORIGIN]
-        made = [self._next() for _ in callee.signature.results]
+        made = [self._new_number() for _ in callee.signature.results]
         self.results.update(zip(stage.results, made))
         saved = made[len(stage.results) :]  # for a backward pass, which a model does not have
         values += [(number, 0) for number in (*made, SCRATCH)]
@@ -73,7 +72,7 @@ class Wiring:
         """For the C launch path, once every call has been added."""
         return native.table_of([call.values for call in self.calls])
 
-    def _next(self) -> int:
+    def _new_number(self) -> int:
         self.count += 1
         return self.count - 1
 
@@ -81,11 +80,10 @@ class Wiring:
         if operand.kind == "result":
             return self.results[operand.key]
         if operand.kind == "size":
-            if (text := repr(operand.key)) not in self._sizes_by_text:
-                self._sizes_by_text[text] = self._next()
-                self.sizes.append((operand.key, self._sizes_by_text[text]))
-            return self._sizes_by_text[text]
+            if (text := repr(operand.key)) not in self.sizes:
+                self.sizes[text] = operand.key, self._new_number()
+            return self.sizes[text][1]
         known: dict[Any, int] = self.inputs if operand.item is None else self.items.setdefault(operand.key, {})
         if (key := operand.key if operand.item is None else operand.item) not in known:
-            known[key] = self._next()
+            known[key] = self._new_number()
         return known[key]

@@ -103,7 +103,8 @@ def difference(forward: KernelSpec, case: Case, backward: KernelDefinition, valu
 
 def _rounded_otherwise(loss: Tensor, leaf: Tensor) -> Tensor:
     """Autograd's gradient again. Where large terms cancel, as for `x / x`, it is only rounding error, and changes."""
-    (scaled,) = torch.autograd.grad(loss, leaf, torch.full_like(loss, math.pi), True, materialize_grads=True)
+    seed = torch.full_like(loss, math.pi)  # a power of two would round the same way
+    (scaled,) = torch.autograd.grad(loss, leaf, seed, retain_graph=True, materialize_grads=True)
     return scaled / math.pi
 
 
