@@ -167,6 +167,8 @@ def test_the_choices_of_the_forward_pass_hold_although_its_product_is_saved_in_1
         "y = x * 0 + x.amax() + x.max(0).values * 2 + x[2:4].norm() * 4",
         "y = x + torch.linalg.vector_norm(x, -0.5)",
         "y = F.softplus(x * 100) + F.elu(x * 100)",
+        "y = F.softshrink(x).abs().sqrt()",
+        "y = F.hardswish(x * 4 + 0.5).sqrt() + x.relu().sqrt()",
     ],
 )
 def test_detaching_ties_and_kinks(compute):

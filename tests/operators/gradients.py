@@ -1,6 +1,7 @@
 """python -m tests.operators.gradients [NAME ...]: compares the derived gradients of samples with autograd's, in f64.
 
 Each sample is also tried with its values rounded to halves, which puts many on ties and kinks, and with named dims.
+A third try has infinite gradients, which must not pass where PyTorch stops them, as `relu` does below 0.
 """
 
 import argparse
@@ -25,6 +26,8 @@ from .specs import Spec, Unwritable
 from .sweep import _samples, countable
 
 _POLE = 1e20  # a larger gradient stands for an infinite one, which may be anything
+# These multiply a gradient by zeros that PyTorch skips, so an infinite one becomes NaN there. The manual says so.
+_SPREAD_INFINITIES = ("cumprod", "cummax", "cummin", "conv1d", "conv2d")
 
 
 def _leaves(sample, on_ties):
@@ -38,23 +41,23 @@ def _leaves(sample, on_ties):
     return own
 
 
-def _autograd(entry, sample):
+def _autograd(entry, sample, scale):
     """The results, a gradient for each, and those of the inputs in their `grad`."""
     args, kwargs = (sample.input, *sample.args), sample.kwargs
     function = with_our_rules(entry.name, entry.op, args, kwargs) if entry.name in _BREAK_TIES else entry.op
     results = tree_leaves(function(*args, **kwargs))
-    seeds = [torch.randn_like(one) if one.is_floating_point() else None for one in results]
+    seeds = [torch.randn_like(one) * scale if one.is_floating_point() else None for one in results]
     pairs = [(one, seed) for one, seed in zip(results, seeds) if one.requires_grad]
     if pairs:
         torch.autograd.backward(*zip(*pairs))
     return results, seeds
 
 
-def judge(entry, sample, on_ties=False, named=False, plans=False):
+def judge(entry, sample, on_ties=False, named=False, plans=False, scale=1):
     if entry.name.endswith("embedding_bag") and sample.kwargs.get("scale_grad_by_freq"):
         return Outcome(SKIPPED)  # on a CPU, PyTorch divides some rows by the counts of others
     try:
-        results, seeds = _autograd(entry, sample := _leaves(sample, on_ties))
+        results, seeds = _autograd(entry, sample := _leaves(sample, on_ties), scale)
         spec = Spec(entry, sample, results, named)
         _kernel(spec, results)
     except (Unwritable, SpecError, RuntimeError, TypeError, ValueError, AttributeError, IndexError, AssertionError):
@@ -97,6 +100,8 @@ def outcomes(name, most, plans=False):
             for number, sample in enumerate(_samples(name, "f64", most)):
                 yield judge(entry, sample)
                 yield judge(entry, sample, on_ties=True, named=number % 2, plans=plans and number < 2)
+                if not name.endswith(_SPREAD_INFINITIES):
+                    yield judge(entry, sample, on_ties=True, scale=torch.inf)
 
 
 def main():

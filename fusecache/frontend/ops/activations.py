@@ -8,7 +8,7 @@ from fusecache.ir.expr import ONE, Shape, product
 
 from .. import trace
 from ..conversion import checked_number
-from ..derivatives import with_gradient_of, with_slope
+from ..derivatives import constant_where, with_gradient_of, with_slope
 from ..numbers import Number, arithmetic
 from ..source import Problem
 from ..tensor import Tensor, apply, describe
@@ -146,7 +146,7 @@ def hardsigmoid(input: Tensor) -> Tensor:
 
 @op()
 def hardswish(input: Tensor) -> Tensor:
-    return input * hardsigmoid(input)
+    return constant_where(input * hardsigmoid(input), lambda: apply_converted("le", input, -3))
 
 
 @op()
@@ -158,7 +158,8 @@ def hardshrink(input: Tensor, lambd: Number = 0.5) -> Tensor:
 @op()
 def softshrink(input: Tensor, lambd: Number = 0.5) -> Tensor:
     need_float("softshrink", input)
-    return input - bounded(input, arithmetic("neg", lambd), lambd)
+    result = input - bounded(input, arithmetic("neg", lambd), lambd)
+    return with_gradient_of(result, lambda: hardshrink(input, lambd))  # the two terms' would not cancel if infinite
 
 
 @op()
