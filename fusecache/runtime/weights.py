@@ -13,7 +13,7 @@ from .bundle.calls import TENSOR_KINDS, Calls, Operand
 from .interop.frameworks import ANY_DEVICE, Allocation, TensorInfo, contiguous_strides
 from .interop.pytorch import Torch
 from .kernel import Kernel
-from .launch.model_plan import launch_step, plan_step
+from .launch.model_plan import launch_call, plan_call
 from .launch.overlap import overlaps_itself, share_memory
 from .launch.wiring import Callee, Fixed, Wiring
 
@@ -110,13 +110,13 @@ class BoundWeights:
         return Fixed(operand.key) if operand.kind == "literal" else None
 
     def _run(self, callee: Callee, fixed: list[Fixed], results: range) -> None:
-        step = plan_step(callee, [one.given for one in fixed], self._driver, self.device)
+        shared = plan_call(callee, [one.given for one in fixed], self._driver, self.device)
         addresses = [one.address for one in fixed] + [0] * (len(callee.signature.results) + 1)
         scratch = []
-        for slot, tensor, size in step.made:
+        for slot, tensor, size in shared.made:
             if (number := results.start + slot - callee.signature.first_result) in results:
                 addresses[slot] = self._keep(Operand("result", number), tensor)
             else:
                 memory, addresses[slot] = self._allocate(size)
                 scratch.append(memory)
-        launch_step(step, addresses, self._stream)
+        launch_call(shared, addresses, self._stream)

@@ -80,7 +80,7 @@ def test_a_repeat_call_runs_no_python_for_each_launch(library, path):
         model(x, totals)
     finally:
         sys.setprofile(None)
-    assert ("launch_step" in called) == (path == "python")
+    assert ("launch_call" in called) == (path == "python")
 
 
 def test_bind_names_every_weight_that_is_missing_or_wrong(library):

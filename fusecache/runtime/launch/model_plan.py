@@ -29,15 +29,15 @@ _ALIGNMENT = 256
 _COARSEST_STEP = 64 << 20  # bytes between two sizes of workspace
 
 
-class Step(NamedTuple):
+class SharedPlan(NamedTuple):
     """What calls that are alike share."""
 
     plan: Plan
-    launches: list[tuple[Any, list[Any]]]  # as `Plan.with_numbers` gives them
+    steps: list[tuple[Any, list[Any]]]  # as `Plan.with_numbers` gives them
     made: list[tuple[int, TensorInfo, int]]  # for each allocation, its slot, layout and bytes
 
 
-def plan_step(callee: Callee, given: list[Any], driver: Driver, device: int) -> Step:
+def plan_call(callee: Callee, given: list[Any], driver: Driver, device: int) -> SharedPlan:
     """`given` has each of the kernel's inputs."""
     name, signature, plan_for = callee
     try:
@@ -48,11 +48,11 @@ def plan_step(callee: Callee, given: list[Any], driver: Driver, device: int) -> 
         for argument in signature.settings:
             argument.number(given[argument.slot])
         plan = plan_for(driver, device, settled)
-        launches = plan.with_numbers(scalars)
+        steps = plan.with_numbers(scalars)
     except CallError as error:
         raise CallError(f"in its call of {name}: {error}") from None
     made = [(one.slot, TensorInfo(one.dtype, one.shape, one.strides, device, 0), one.bytes) for one in plan.allocations]
-    return Step(plan, launches, made)
+    return SharedPlan(plan, steps, made)
 
 
 def _size_class(size: int) -> int:
@@ -104,14 +104,14 @@ class ModelPlan:
         # Where each of the wiring's values lies: the model's slot that has an address, and an offset from that.
         self._slots, self._offsets = [signature.workspace_slot] * wiring.count, [0] * wiring.count
         self._slots[ORIGIN] = _NO_SLOT
-        self._steps: list[Step] = []
-        self._order: list[int] = []  # for each call, which of the steps it is
+        self._plans: list[SharedPlan] = []
+        self._order: list[int] = []  # for each call, which of the plans it has
         outputs = {wiring.results[result]: one.slot for result, one in zip(returned, signature.outputs)}
         self._lay_out(self._place_inputs(binding.names), outputs, binding)
         self._program: bytes | None = None
         kinds = Counter({Kind.of(name, binding): 1})
-        for step, count in Counter(self._order).items():
-            kinds[self._steps[step].plan.kind] += count
+        for index, count in Counter(self._order).items():
+            kinds[self._plans[index].plan.kind] += count
         self._tally = usage.tally(kinds)
 
     def _place_inputs(self, names: Mapping[str, Any]) -> list[Any]:
@@ -137,13 +137,13 @@ class ModelPlan:
 
     def _lay_out(self, layouts: list[Any], outputs: Mapping[int, int], binding: Binding) -> None:
         known, workspace, scratch_bytes = dict[Hashable, int](), _Workspace(), 0
-        steps, order, offsets = self._steps, self._order, self._offsets
+        plans, order, offsets = self._plans, self._order, self._offsets
         for callee, fixed, kind, pick_varying, values, last_reads in self._wiring.calls:
-            order.append(step := known.setdefault((kind, *pick_varying(layouts)), len(steps)))
-            if step == len(steps):
+            order.append(index := known.setdefault((kind, *pick_varying(layouts)), len(plans)))
+            if index == len(plans):
                 given = [one.given if one else layouts[number] for one, (number, _) in zip(fixed, values)]
-                steps.append(plan_step(callee, given, self.driver, self.device))
-            for slot, tensor, size in steps[step].made:
+                plans.append(plan_call(callee, given, self.driver, self.device))
+            for slot, tensor, size in plans[index].made:
                 layouts[number := values[slot][0]] = tensor
                 if number == SCRATCH:
                     scratch_bytes = max(scratch_bytes, size)
@@ -178,7 +178,8 @@ class ModelPlan:
                     raise CallError(f"argument '{name}' is written, and overlaps '{other_name}'; pass separate tensors")
 
     def labels(self) -> list[str]:
-        return [one.label for step in self._order for one in self._steps[step].plan.steps if isinstance(one, Launch)]
+        steps = (step for index in self._order for step in self._plans[index].plan.steps)
+        return [step.label for step in steps if isinstance(step, Launch)]
 
     def launch(self, framework: Framework, addresses: list[int], may_be_native: bool) -> None:
         """`addresses` has that of each of the model's slots."""
@@ -187,21 +188,21 @@ class ModelPlan:
         if may_be_native and native.can_run_models(driver):
             if self._program is None:
                 places = self._slots, self._offsets
-                self._program = native.program_of(self._steps, self._order, *places, driver.context(self.device))
+                self._program = native.program_of(self._plans, self._order, *places, driver.context(self.device))
             native.run_program(self._wiring.table, self._program, addresses, stream, driver)
             return
         starts = [offset + (slot != _NO_SLOT and addresses[slot]) for slot, offset in zip(self._slots, self._offsets)]
-        for call, step in zip(self._wiring.calls, self._order):
-            launch_step(self._steps[step], [starts[number] + offset for number, offset in call.values], stream)
+        for call, index in zip(self._wiring.calls, self._order):
+            launch_call(self._plans[index], [starts[number] + offset for number, offset in call.values], stream)
 
 
-def launch_step(step: Step, addresses: list[int], stream: int) -> None:
-    driver = step.plan.driver
-    switched = driver.enter(step.plan.device)
+def launch_call(shared: SharedPlan, addresses: list[int], stream: int) -> None:
+    driver = shared.plan.driver
+    switched = driver.enter(shared.plan.device)
     try:
-        spans = [*step.plan.spans().items(), *((slot, (0, size)) for slot, _, size in step.made)]
+        spans = [*shared.plan.spans().items(), *((slot, (0, size)) for slot, _, size in shared.made)]
         driver.expect((addresses[slot] + low, addresses[slot] + high) for slot, (low, high) in spans)
-        step.plan.launch(step.launches, addresses, stream)
+        shared.plan.launch(shared.steps, addresses, stream)
     finally:
         if switched:
             driver.leave()

@@ -64,6 +64,8 @@ def arm(replayer: Replayer, signature: Signature, replays: Mapping[bytes, Any], 
     tensor_type = pytorch.torch.Tensor
     entry_points, exchange = driver.entry_points(), getattr(tensor_type, _EXCHANGE_API, None)
     if entry_points and exchange and pytorch.quick_empty:
+        # Asking PyTorch goes through CUDA's runtime. With one GPU the answer is always 0, which `int()` gives.
+        current_device = int if driver.device_count() == 1 else pytorch.current_device
         # In the order of `enum Setup`.
         setup = (
             b"".join(_KIND_CODES[argument.kind] for argument in signature.arguments),
@@ -79,7 +81,7 @@ def arm(replayer: Replayer, signature: Signature, replays: Mapping[bytes, Any], 
             pytorch.quick_empty,
             pytorch.mark_written,
             pytorch.is_before_dispatch,
-            pytorch.current_device,
+            current_device,
             tensor_type.storage_offset,
             "requires_grad",
             "out",
@@ -108,14 +110,14 @@ def table_of(calls: Sequence[Sequence[tuple[int, int]]]) -> bytes:
     return _words([word for values in calls for word in (len(values), *itertools.chain(*values))])
 
 
-def program_of(steps: Sequence[Any], order: list[int], slots: list[int], offsets: list[int], context: int) -> bytes:
+def program_of(plans: Sequence[Any], order: list[int], slots: list[int], offsets: list[int], context: int) -> bytes:
     """All else that `run_program` needs, from a `ModelPlan`."""
-    starts, shared = list[int](), bytearray()
-    for step in steps:
-        words, packed = _words(_step_words(step.plan)), _packed(step.launches)
-        starts += len(shared), len(shared) + len(words)
-        shared += words + packed + bytes(-len(packed) % 8)
-    return _words([context, len(order), len(slots), len(steps), *order, *slots, *offsets, *starts]) + shared
+    starts, rest = list[int](), bytearray()
+    for shared in plans:
+        words, packed = _words(_step_words(shared.plan)), _packed(shared.steps)
+        starts += len(rest), len(rest) + len(words)
+        rest += words + packed + bytes(-len(packed) % 8)
+    return _words([context, len(order), len(slots), len(plans), *order, *slots, *offsets, *starts]) + rest
 
 
 def run_program(table: bytes, program: bytes, addresses: list[int], stream: int, driver: Driver) -> None:
