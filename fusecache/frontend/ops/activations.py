@@ -159,7 +159,8 @@ def hardshrink(input: Tensor, lambd: Number = 0.5) -> Tensor:
 def softshrink(input: Tensor, lambd: Number = 0.5) -> Tensor:
     need_float("softshrink", input)
     result = input - bounded(input, arithmetic("neg", lambd), lambd)
-    return with_gradient_of(result, lambda: hardshrink(input, lambd))  # the two terms' would not cancel if infinite
+    # Where it is flat, the subtraction would turn an infinite gradient into inf - inf. hardshrink has the same slopes.
+    return with_gradient_of(result, lambda: hardshrink(input, lambd))
 
 
 @op()

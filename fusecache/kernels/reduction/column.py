@@ -123,7 +123,7 @@ class ColumnScheduler(Scheduler[ColumnSchedule]):
             lines = maximum(lift(WARP) // width, 1)  # in a warp
             return Launch(width, ceil_div(needed, lines) * lines, schedule.threads)
         down = power_of_two_above(ceil_div(self._longest, 2 * schedule.unroll))
-        if down != 1:  # a block of one line must be known as such, so that its code has no loop and no exchange
+        if down != 1:  # `minimum` would hide a constant 1, for which the code needs no loop and no shared memory
             down = minimum(down, self._deepest(schedule))
         return Launch(threads // down, down, schedule.threads)
 
